@@ -1,0 +1,1 @@
+"""What a sequence remembers between passes, and how a pass is undone."""

@@ -1,0 +1,1 @@
+"""Finding, downloading, recognising and reading model files."""

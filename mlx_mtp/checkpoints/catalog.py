@@ -1,0 +1,59 @@
+"""The models that we know by name: the defaults, and the repos that hold their heads."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHIPPED_HEAD = Path(__file__).with_name("smollm2-135m-instruct-head.safetensors")
+
+
+class KnownModel(NamedTuple):
+    base: str
+    trunk: str
+    least_memory_gb: int
+    is_default: bool
+
+    @property
+    def head(self) -> str:
+        return f"mlx-community/{self.base}-MTP-4bit"
+
+
+# Best first. One that is not a default is chosen only when it is already cached.
+KNOWN_MODELS = (
+    KnownModel("Qwen3.8-27B", "mlx-community/Qwen3.8-27B-4bit", 32, True),
+    KnownModel("Qwen3.6-27B", "mlx-community/Qwen3.6-27B-4bit", 32, False),
+    KnownModel("Qwen3.6-35B-A3B", "mlx-community/Qwen3.6-35B-A3B-4bit", 36, False),
+    KnownModel("Qwen3.5-9B", "mlx-community/Qwen3.5-9B-4bit", 16, True),
+    KnownModel("Qwen3.5-4B", "mlx-community/Qwen3.5-4B-MLX-4bit", 0, True),
+)
+
+PINNED_REVISIONS = {
+    "mlx-community/Qwen3.5-4B-MLX-4bit": "32f3e8ecf65426fc3306969496342d504bfa13f3",
+    "mlx-community/Qwen3.5-4B-MTP-4bit": "ab6f59bc6627196c611ab8851638651078170485",
+    "mlx-community/Qwen3.5-9B-4bit": "8b2b98c00a6b4d291155e4890773ca8f769aee53",
+    "mlx-community/Qwen3.5-9B-MTP-4bit": "222dfd2c23fc9518d7b817e4f8e0cb0571787489",
+    "mlx-community/Qwen3.8-27B-4bit": "10c35caafbb80f7dc6a7a432cdd11af10a6d4818",
+    "mlx-community/Qwen3.8-27B-MTP-4bit": "b643c01b6d3b094e325edb6ebd832e16c486c575",
+}
+
+# A release's name, then only words that describe a conversion. A fine-tune adds others.
+_CONVERSION = re.compile(
+    r"(qwen3\.\d+-[\d.]+b(?:-a\d+b)?)"
+    r"(?:[-_](?:mlx|mtp|\dbit|b?fp?16|dwq|optiq|oq\d\w*|mxfp\d|nvfp4|q\d))*",
+    re.IGNORECASE,
+)
+
+
+def base_model(source: str) -> str | None:
+    """The Qwen release, in lower case, of which a hub id or a path names a plain conversion."""
+    in_hub_cache = re.search(r"models--[^/]+?--([^/]+)/snapshots/", source)
+    name = in_hub_cache[1] if in_hub_cache else Path(source).name
+    match = _CONVERSION.fullmatch(name)
+    return match[1].lower() if match else None
+
+
+def companion_head(source: str) -> str | None:
+    """Heads of different releases have equal shapes, so only the name can pair them."""
+    base = base_model(source)
+    return next((known.head for known in KNOWN_MODELS if known.base.lower() == base), None)

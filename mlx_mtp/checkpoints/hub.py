@@ -1,0 +1,131 @@
+"""From a hub id or a folder to a folder. The network is used only for what is not cached."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+
+from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS
+from mlx_mtp.checkpoints.tensors import weight_files
+from mlx_mtp.errors import MTPError, first_line
+
+# No *.py and no pickles: the code in a checkpoint is never fetched.
+MODEL_FILES = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "model*.safetensors")
+
+# (repo, bytes to download) -> whether to go ahead
+ConfirmDownload = Callable[[str, int], bool]
+
+
+def local_path(source: str) -> Path | None:
+    """The path that `source` names, or None if it is a hub id."""
+    path = Path(source).expanduser()
+    if source and path.exists():
+        return path
+    try:
+        validate_repo_id(source)
+    except hub_errors.HFValidationError:
+        raise MTPError(
+            f"{source!r} is neither a path that exists nor a hub id such as owner/name. "
+            "Check the spelling."
+        ) from None
+    return None
+
+
+def cached_snapshot(repo: str, revision: str | None = None) -> Path | None:
+    """The repo's folder in the hub's cache, if its config and weights are all there."""
+    revisions = [revision] if revision else ["main", PINNED_REVISIONS.get(repo)]
+    for candidate in filter(None, revisions):
+        try:
+            folder = _snapshot(repo, candidate, MODEL_FILES, local_files_only=True)
+            weight_files(folder)
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.IncompleteSnapshotError, MTPError):
+            continue
+        return folder
+    return None
+
+
+def download(
+    repo: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    confirm: ConfirmDownload | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Fetch the files that match `patterns`, with the hub client's own progress bars."""
+    with _explained(repo, revision):
+        if confirm is not None:
+            with disable_progress_bars():
+                files = snapshot_download(
+                    repo, revision=revision, allow_patterns=list(patterns), dry_run=True
+                )
+            if not confirm(repo, sum(file.file_size or 0 for file in files if file.will_download)):
+                raise MTPError(f"{repo} was not downloaded. Choose another model with --model.")
+        if not quiet:
+            return _snapshot(repo, revision, patterns)
+        with disable_progress_bars():
+            return _snapshot(repo, revision, patterns)
+
+
+def complete_snapshot(repo: str, folder: Path, patterns: Sequence[str]) -> None:
+    """Add files that another tool's download left out, at the same revision."""
+    with disable_progress_bars():
+        try:
+            _snapshot(repo, folder.name, patterns, local_files_only=True)
+            if (folder.parent.parent / "trees" / f"{folder.name}.json").exists():
+                return  # the cached listing shows that nothing is missing
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.IncompleteSnapshotError):
+            pass
+    download(repo, folder.name, patterns)
+
+
+def _snapshot(
+    repo: str, revision: str | None, patterns: Sequence[str], local_files_only: bool = False
+) -> Path:
+    return Path(
+        snapshot_download(
+            repo,
+            revision=revision,
+            allow_patterns=list(patterns),
+            local_files_only=local_files_only,
+        )
+    )
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except MTPError:
+        raise
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise MTPError(_explain(error, repo, revision)) from None
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> str:
+    cause = error
+    while cause.__cause__ is not None and not isinstance(cause, hub_errors.HfHubHTTPError):
+        cause = cause.__cause__
+    if isinstance(cause, hub_errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if isinstance(cause, hub_errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r}. Check it, or leave it out."
+    if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code in (
+        401,
+        403,
+        404,
+    ):
+        return (
+            f"{repo} is not a folder here, and the hub has no such model open to you "
+            f"(HTTP {cause.response.status_code}). Check the spelling, or run `hf auth login`."
+        )
+    if isinstance(cause, hub_errors.OfflineModeIsEnabled):
+        return f"{repo} is not cached and HF_HUB_OFFLINE is set. Unset it, or pass a local folder."
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot save {repo} ({first_line(error)}). Free some space, or set HF_HOME."
+    return (
+        f"Cannot download {repo}: the hub is not reachable ({first_line(cause)}). "
+        "Check the network and run again, or pass a local folder."
+    )

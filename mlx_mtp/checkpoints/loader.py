@@ -1,0 +1,110 @@
+"""Loading a model: its files, trunk, head and tokenizer."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlx_lm import tokenizer_utils
+
+from mlx_mtp.checkpoints import hub
+from mlx_mtp.checkpoints.arrays import materialize
+from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS, SMALL_MODEL
+from mlx_mtp.checkpoints.defaults import (
+    configured_sampling,
+    default_model,
+    eos_ids,
+    read_generation_config,
+)
+from mlx_mtp.checkpoints.head_norms import CONVENTIONS
+from mlx_mtp.checkpoints.head_search import HeadSearch, side_file_patterns
+from mlx_mtp.checkpoints.quantized_copy import quantized_copy
+from mlx_mtp.checkpoints.tensors import read_json, read_tensors, weight_files
+from mlx_mtp.checkpoints.trunks import build_trunk, check_supported, read_config
+from mlx_mtp.drafters.interface import Drafter
+from mlx_mtp.drafters.mtp import MTPDrafter
+from mlx_mtp.engine.device import warn_if_tight
+from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.kernels.select import select_kernels
+from mlx_mtp.models.trunk import Trunk
+
+
+@dataclass(frozen=True)
+class Model:
+    """What `load` returns. Pass it to `generate`; its fields are not part of the public API."""
+
+    name: str
+    trunk: Trunk = field(repr=False)
+    drafter: Drafter | None = field(default=None, repr=False)
+    configured_sampling: dict[str, float] = field(default_factory=dict, repr=False)
+
+    def default_sampling(self, thinking: bool) -> dict[str, float]:
+        """The generation config's settings, else those that the family's publisher advises."""
+        return dict(self.configured_sampling or self.trunk.published_sampling.get(thinking, {}))
+
+
+def load_model(
+    source: str | None,
+    *,
+    head: str | bool = True,
+    head_norms: str = "auto",
+    kernels: str = "auto",
+    adapter_path: str | None = None,
+    revision: str | None = None,
+    tokenizer_config: dict[str, Any] | None = None,
+    confirm: hub.ConfirmDownload | None = None,
+) -> tuple[Model, Any]:
+    """`head` is a path or hub id, True to search for one, or False to load none."""
+    if head_norms not in CONVENTIONS:
+        raise MTPError(f"head_norms must be one of {', '.join(CONVENTIONS)}, not {head_norms!r}.")
+    tokenizer_config = {"trust_remote_code": False, **(tokenizer_config or {})}
+    name = default_model() if source is None else source
+    if source is None:
+        revision = revision or (None if hub.cached_snapshot(name) else PINNED_REVISIONS.get(name))
+    folder = _find_model(name, revision, confirm)
+    if source is None and name == SMALL_MODEL:
+        folder = quantized_copy(folder, name)
+
+    config = read_config(folder, name)
+    generation_config = read_generation_config(folder)
+    tensors = read_tensors(weight_files(folder))
+    tokenizer = _load_tokenizer(folder, name, tokenizer_config, eos_ids(config, generation_config))
+    adapter = None if adapter_path is None else Path(adapter_path).expanduser()
+    trunk = build_trunk(config, tensors, select_kernels(kernels), name, adapter)
+
+    search = HeadSearch(trunk, name, folder, config, head_norms, confirm)
+    found = search.load_named(head) if isinstance(head, str) else head and search.load_any()
+    drafter = MTPDrafter(trunk, found) if found else None
+    model = Model(name, trunk, drafter, configured_sampling(generation_config))
+    warn_if_tight(materialize(model))
+    return model, tokenizer
+
+
+def _find_model(source: str, revision: str | None, confirm: hub.ConfirmDownload | None) -> Path:
+    if path := hub.local_path(source):
+        if revision is not None:
+            raise MTPError(f"{source} is a local folder and has no revisions. Leave revision out.")
+        if not path.is_dir():
+            raise MTPError(f"{source} is a file. Pass the model's folder, which holds config.json.")
+        return path
+    if folder := hub.cached_snapshot(source, revision):
+        return folder
+    # The config comes first, so that a model we cannot run is refused before its weights arrive.
+    folder = hub.download(source, revision, ["config.json"], quiet=True)
+    if not (folder / "config.json").exists():
+        raise MTPError(f"{source} has no config.json. Use an MLX or safetensors checkpoint.")
+    config = read_json(folder / "config.json")
+    check_supported(config, source)
+    return hub.download(source, revision, [*hub.MODEL_FILES, *side_file_patterns(config)], confirm)
+
+
+def _load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list[int]) -> Any:
+    # transformers would build an empty tokenizer from the config alone.
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.*", "vocab.*", "*.tiktoken")):
+        raise MTPError(f"{name} has no tokenizer.json. Copy it from the original model.")
+    try:
+        return tokenizer_utils.load(folder, settings, eos_token_ids=eos)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise MTPError(
+            f"Cannot read the tokenizer in {folder} ({first_line(error)}). "
+            "Download the model again."
+        ) from None

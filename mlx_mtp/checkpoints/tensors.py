@@ -1,0 +1,88 @@
+"""Reading safetensors files and JSON configs, with errors that name the damaged file."""
+
+import json
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.files import read_text
+
+INDEX = "model.safetensors.index.json"
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, max_megabytes=100))
+    except json.JSONDecodeError as error:
+        raise MTPError(f"{path} is not valid JSON ({error}). {_cure(path)}") from None
+    if not isinstance(content, dict):
+        raise MTPError(f"{path} does not hold a JSON object. {_cure(path)}")
+    return content
+
+
+def read_header(path: Path) -> tuple[list[str], dict[str, str]]:
+    """The tensor names and the metadata. MLX reads lazily, so a cut-off file is caught here."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(8)
+            if start == b"version ":
+                raise MTPError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+            (length,) = struct.unpack("<Q", start)
+            if length > min(size, _MOST_HEADER_BYTES):
+                raise struct.error
+            header = json.loads(file.read(length))
+        metadata = header.pop("__metadata__", None) or {}
+        ends = [entry["data_offsets"][1] for entry in header.values()]
+        needed = 8 + length + max(ends, default=0)
+    except MTPError:
+        raise
+    except OSError as error:
+        raise MTPError(f"Cannot read {path}: {error.strerror}. {_cure(path)}") from None
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError):
+        raise MTPError(f"{path} is cut off or not a safetensors file. {_cure(path)}") from None
+    if size < needed:
+        raise MTPError(f"{path} is cut off: it has {size:,} of {needed:,} bytes. {_cure(path)}")
+    return list(header), metadata
+
+
+def read_tensors(paths: Iterable[Path]) -> dict[str, mx.array]:
+    """Lazy arrays: a tensor is read from disk when it is first needed."""
+    tensors: dict[str, mx.array] = {}
+    for path in paths:
+        read_header(path)
+        try:
+            tensors.update(mx.load(str(path), format="safetensors"))  # type: ignore[arg-type]
+        except (RuntimeError, ValueError) as error:
+            raise MTPError(f"Cannot read {path} ({first_line(error)}). {_cure(path)}") from None
+    return tensors
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The model's own shards, without any side file."""
+    found = sorted(path for path in folder.glob("model*.safetensors") if "mtp" not in path.name)
+    if (folder / INDEX).exists():
+        names = set(read_json(folder / INDEX).get("weight_map", {}).values())
+        listed = [folder / name for name in sorted(names) if "mtp" not in name]
+        missing = [path for path in listed if not path.exists()]
+        if listed and not missing:
+            return listed
+        # Some conversions keep the original's index, whose files were never theirs.
+        if missing and len(missing) < len(listed):
+            raise MTPError(f"The weights file {missing[0]} is missing. Download the model again.")
+    if not found:
+        raise MTPError(
+            f"{folder} has no model*.safetensors files. Use an MLX or safetensors checkpoint."
+        )
+    return found
+
+
+def _cure(path: Path) -> str:
+    # In the hub's cache a file is a link, and the download is skipped while its target exists.
+    target = f"it and {path.resolve()}" if path.is_symlink() else "it"
+    return f"Delete {target} and download it again."

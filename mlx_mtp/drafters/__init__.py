@@ -1,0 +1,1 @@
+"""Things that guess the next tokens. A drafter decides speed, never content."""

@@ -1,0 +1,1 @@
+"""The generation loop. It knows no model family and no terminal."""

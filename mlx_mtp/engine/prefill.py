@@ -1,0 +1,27 @@
+"""Reading a prompt, in chunks."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from mlx_mtp.engine.sequence import Sequence
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.trunk import Trunk
+
+
+def prefill(trunk: Trunk, sequence: Sequence, chunk: int | None = None) -> Iterator[int]:
+    """Cache all but the last token, which the first round takes. Yields the count after a chunk.
+
+    Stock kernels' bits depend on how a prompt is cut, so the cuts never depend on the depth.
+    """
+    chunk = chunk or trunk.kernels.prompt_chunk
+    tokens, end = sequence.tokens, len(sequence.tokens) - 1
+    for first in range(sequence.cache.length, end, chunk):
+        last = min(first + chunk, end)
+        batch = Batch.of_prompt(trunk.kernels, sequence.cache, last - first)
+        hidden = trunk(mx.array(tokens[first:last].tolist(), mx.uint32), batch)
+        if sequence.draft_state is not None:
+            sequence.draft_state.observe(hidden, tokens[first + 1 : last + 1].tolist())
+        mx.eval(sequence.arrays())
+        mx.clear_cache()
+        yield last

@@ -1,0 +1,27 @@
+"""The two ways to tell a user about a problem: an error that stops, or a notice that does not."""
+
+import logging
+
+logger = logging.getLogger("mlx_mtp")
+
+
+class MTPError(ValueError):
+    """A problem that the user can fix. The message names the cause and the cure."""
+
+
+def notify(message: str) -> None:
+    """Report a problem that work continues past. Unless logging is set up, it goes to stderr."""
+    logger.warning(message)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception, to quote in a short message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def refuse_unknown(function: str, arguments: dict[str, object]) -> None:
+    """Raise for keyword arguments, mlx-lm's or not, that `function` would otherwise ignore."""
+    if arguments:
+        names = ", ".join(sorted(arguments))
+        raise MTPError(f"mlx_mtp.{function} does not support {names}. Leave it out of the call.")

@@ -1,0 +1,1 @@
+"""The `cpu` back end: C++ kernels, built on first use for the processor at hand."""

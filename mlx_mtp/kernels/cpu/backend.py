@@ -1,0 +1,142 @@
+"""The `cpu` back end's side of the interface."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlx_mtp.errors import notify
+from mlx_mtp.kernels.cpu.build import load_extension
+from mlx_mtp.kernels.cpu.packing import TILE, Tiles, can_pack, pack_tiles
+from mlx_mtp.kernels.cpu.processor import available_forms
+from mlx_mtp.kernels.interface import Packed
+from mlx_mtp.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    DeltaState,
+    Filters,
+    KVSpan,
+    Matrix,
+    Norm,
+)
+from mlx_mtp.kernels.reference import ReferenceKernels
+
+
+class CpuKernels(ReferenceKernels):
+    """Activations are float32 whatever the weights' type; the KV cache keeps the model's type.
+
+    Expert routing and mixing are the reference's, whose ops work row by row on a CPU.
+    """
+
+    name = "cpu"
+    exact = True
+    # The kernels use every core, so building the graph beside them would only interrupt them.
+    layers_per_submit = 0
+    prompt_chunk = 96
+
+    def __init__(self, form: str | None = None) -> None:
+        self.form = form or available_forms()[0]
+        self.extension = load_extension(self.form)
+        self._fallbacks: set[str] = set()
+
+    def pack(self, matrix: Matrix) -> Packed:
+        if can_pack(matrix):
+            return pack_tiles(matrix)
+        self._fall_back(f"{matrix.mode} weights", "affine weights in groups of 32, 64 or 128")
+        return matrix
+
+    def embed(self, ids: mx.array, table: Packed) -> mx.array:
+        if not isinstance(table, Tiles):
+            return super().embed(ids, table).astype(mx.float32)
+        return self.extension.embed(ids, table.data, table.format, table.dtype)
+
+    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return self.extension.rms_norm(x, *norm)
+
+    def matmul(
+        self,
+        x: mx.array,
+        matrix: Packed,
+        *,
+        norm: Norm | None = None,
+        swiglu: bool = False,
+        residual: mx.array | None = None,
+        dtype: mx.Dtype | None = None,
+    ) -> mx.array:
+        if not isinstance(matrix, Tiles):
+            return super().matmul(
+                x, matrix, norm=norm, swiglu=swiglu, residual=residual, dtype=dtype
+            )
+        return self._multiply(x, matrix, norm, swiglu, residual, None, dtype or x.dtype)
+
+    def gather_matmul(
+        self, x: mx.array, experts: Packed, ids: mx.array, *, swiglu: bool = False
+    ) -> mx.array:
+        if not isinstance(experts, Tiles):
+            return super().gather_matmul(x, experts, ids, swiglu=swiglu)
+        return self._multiply(x, experts, None, swiglu, None, ids.astype(mx.uint32), x.dtype)
+
+    def attention(
+        self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
+    ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
+        if not self._handles_heads(spec.head_dim):
+            return super().attention(qkv, spec, spans)
+        buffers, extents, length = [], [], 0
+        for keys, values, start, rows in spans:
+            buffers += [keys, values]
+            extents += [start, rows]
+            length = max(length, start + rows)
+        sizes = (spec.heads, spec.kv_heads, spec.head_dim, spec.window, int(spec.gated))
+        y, *written = self.extension.attention(
+            qkv,
+            spec.rope.table(length),
+            sizes,
+            spec.scale,
+            spec.q_norm,
+            spec.k_norm,
+            buffers,
+            extents,
+        )
+        return y, list(zip(written[::2], written[1::2], strict=True))
+
+    def gated_delta(
+        self, x: mx.array, spec: DeltaSpec, state: DeltaState
+    ) -> tuple[mx.array, DeltaState]:
+        if not (self._handles_heads(spec.key_dim) and self._handles_heads(spec.value_dim)):
+            return super().gated_delta(x, spec, state)
+        inputs = [x, spec.conv, spec.a_log, spec.dt_bias, spec.norm.gain, *state]
+        y, window, memory = self.extension.gated_delta(inputs, spec.key_heads, spec.norm.eps)
+        return y, DeltaState(window, memory)
+
+    def pick(self, logits: mx.array, filters: Filters, keys: Sequence[int]) -> mx.array:
+        return self.extension.pick(logits, *filters, keys)
+
+    def _multiply(
+        self,
+        x: mx.array,
+        tiles: Tiles,
+        norm: Norm | None,
+        swiglu: bool,
+        residual: mx.array | None,
+        experts: mx.array | None,
+        dtype: mx.Dtype,
+    ) -> mx.array:
+        # The fused SwiGLU pairs whole tiles.
+        if swiglu and tiles.format[0] % (2 * TILE):
+            y = self.swiglu(self._multiply(x, tiles, norm, False, None, experts, mx.float32))
+            return (y if residual is None else y + residual).astype(dtype)
+        return self.extension.matmul(x, *tiles, norm, swiglu, residual, experts, dtype)
+
+    def _handles_heads(self, size: int) -> bool:
+        if size % 16 == 0 and size <= 512:
+            return True
+        self._fall_back(f"heads of size {size}", "a head size that is a multiple of 16, up to 512")
+        return False
+
+    def _fall_back(self, what: str, supported: str) -> None:
+        self.exact = False
+        if what not in self._fallbacks:
+            self._fallbacks.add(what)
+            notify(
+                f"The cpu kernels do not cover {what}, so stock MLX runs them: much slower, and "
+                f"tokens may vary with depth. Use a model with {supported}."
+            )

@@ -1,0 +1,111 @@
+// A gated-delta layer between its projections: convolution, recurrence and gated norm.
+// A task takes one value head through every step, so its memory stays in the cache.
+#pragma once
+
+#include "pool.h"
+#include "tensor.h"
+
+namespace mtp {
+
+struct GatedDelta {
+  int rows, key_heads, value_heads, key_dim, value_dim, taps;
+  Tensor x, conv, a_log, dt_bias, window, new_window, out;
+  Norm norm;
+  const float* memory;  // [value_heads, value_dim, key_dim]
+  float* new_memory;
+
+  static constexpr int kMostDims = 512;
+
+  void run(Pool& pool) const {
+    pool.run(value_heads, [&](int head) {
+      for (int step = 0; step < rows; ++step) advance(head, step);
+    });
+    static thread_local Scratch<float> scratch;
+    float* row = scratch.reserve(channels());
+    for (int i = 0; i < taps - 1; ++i) {
+      history(rows + i).read(row, channels());
+      (new_window + size_t(i) * channels()).write(row, channels());
+    }
+  }
+
+ private:
+  int key_width() const { return key_heads * key_dim; }
+  int value_width() const { return value_heads * value_dim; }
+  int channels() const { return 2 * key_width() + value_width(); }
+  Tensor input_row(int step) const {
+    return x + size_t(step) * (channels() + value_width() + 2 * value_heads);
+  }
+
+  // Row i of the old window followed by the new inputs.
+  Tensor history(int i) const {
+    return i < taps - 1 ? window + size_t(i) * channels() : input_row(i - (taps - 1));
+  }
+
+  void convolve(int step, int first, int count, float* result) const {
+    for (int c = 0; c < count; c += kLanes) {
+      Floats sum{};
+      for (int tap = 0; tap < taps; ++tap) {
+        const Floats weight = conv.vector(size_t(tap) * channels() + first + c);
+        sum = fmadd(history(step + tap).vector(first + c), weight, sum);
+      }
+      store(result + c, silu(sum));
+    }
+  }
+
+  void set_length(float* vector, float length) const {
+    const float scale = length / std::sqrt(sum_of_squares(vector, key_dim) + 1e-6f);
+    for (int i = 0; i < key_dim; ++i) vector[i] *= scale;
+  }
+
+  void advance(int head, int step) const {
+    alignas(64) float q[kMostDims], k[kMostDims], v[kMostDims], y[kMostDims];
+    const int key_head = head / (value_heads / key_heads);
+    convolve(step, key_head * key_dim, key_dim, q);
+    convolve(step, key_width() + key_head * key_dim, key_dim, k);
+    convolve(step, 2 * key_width() + head * value_dim, value_dim, v);
+    set_length(q, 1.0f / std::sqrt(float(key_dim)));
+    set_length(k, 1.0f);
+
+    const Tensor z = input_row(step) + channels(), gates = z + value_width();
+    const float strength = 1.0f / (1.0f + std::exp(-gates.scalar(head)));
+    const float a = gates.scalar(value_heads + head) + dt_bias.scalar(head);
+    const float softplus = std::fmax(a, 0.0f) + std::log1p(std::exp(-std::fabs(a)));
+    const float decay = std::exp(-std::exp(a_log.scalar(head)) * softplus);
+
+    for (int i = 0; i < value_dim; i += kLanes) {
+      const size_t at = (size_t(head) * value_dim + i) * key_dim;
+      const float* before = (step ? new_memory : memory) + at;
+      store(y + i, update(before, new_memory + at, q, k, load<Floats>(v + i), decay, strength));
+    }
+    norm.apply(y, value_dim);
+    for (int i = 0; i < value_dim; i += kLanes) {
+      store(y + i, load<Floats>(y + i) * silu(z.vector(head * value_dim + i)));
+    }
+    (out + (size_t(step) * value_width() + head * value_dim)).write(y, value_dim);
+  }
+
+  // kLanes rows of the memory: decay them, correct what they recall for `k`, and read with `q`.
+  MTP_INLINE Floats update(const float* before, float* after, const float* q, const float* k,
+                           Floats values, float decay, float strength) const {
+    Floats recalled[kLanes] = {}, read[kLanes];
+    for (int d = 0; d < key_dim; d += kLanes) {
+      MTP_UNROLL for (int r = 0; r < kLanes; ++r) {
+        recalled[r] = fmadd(load<Floats>(before + r * key_dim + d), load<Floats>(k + d), recalled[r]);
+      }
+    }
+    const Floats correction = (values - sum_each(recalled) * decay) * strength;
+    for (int r = 0; r < kLanes; ++r) {
+      Floats sum{};
+      for (int d = 0; d < key_dim; d += kLanes) {
+        const Floats decayed = load<Floats>(before + r * key_dim + d) * decay;
+        const Floats updated = fmadd(load<Floats>(k + d), splat(correction[r]), decayed);
+        store(after + r * key_dim + d, updated);
+        sum = fmadd(updated, load<Floats>(q + d), sum);
+      }
+      read[r] = sum;
+    }
+    return sum_each(read);
+  }
+};
+
+}  // namespace mtp

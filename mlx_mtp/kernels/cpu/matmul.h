@@ -1,0 +1,123 @@
+// The matmul of a layer, with its norm before and its bias, SwiGLU and residual after.
+#pragma once
+
+#include <numeric>
+
+#include "pool.h"
+#include "tiles.h"
+
+namespace mtp {
+
+struct Matmul {
+  Layout layout;
+  int outputs;  // of the matrix: twice the result's width under `swiglu`
+  bool swiglu;
+  int input_rows, output_rows;
+  Tensor x, bias, residual, out;
+  Norm norm;
+  const char* weights;
+  const uint32_t* experts;  // one for each output row, or null
+  int expert_count;
+
+  void run(Pool& pool) const {
+    const char* prepared = prepare_rows(pool);
+    std::vector<int> order(output_rows);
+    std::iota(order.begin(), order.end(), 0);
+    if (experts) {
+      std::sort(order.begin(), order.end(), [&](int a, int b) { return experts[a] < experts[b]; });
+    }
+    const std::vector<Block> blocks = find_blocks(order);
+    const int tiles = ceil_div(width(), kTile);
+    const int per_task = std::max<int>(1, kTaskBytes / layout.tile_bytes());
+    const int tasks = ceil_div(tiles, per_task);
+    pool.run(blocks.size() * tasks, [&](int task) {
+      const int first = task % tasks * per_task;
+      for (int tile = first; tile < std::min(first + per_task, tiles); ++tile) {
+        multiply(blocks[task / tasks], tile, prepared);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kTaskBytes = 16 << 10;
+  static constexpr int kBlockRows = 48;  // stay in the cache while the weights stream past
+
+  // Output rows that use the same matrix.
+  struct Block {
+    const char* matrix;
+    const int* rows;
+    int count;
+  };
+
+  int width() const { return swiglu ? outputs / 2 : outputs; }
+
+  const char* prepare_rows(Pool& pool) const {
+    static thread_local Scratch<char> all_rows;
+    char* prepared = all_rows.reserve(input_rows * layout.row_bytes());
+    pool.run(ceil_div(input_rows, kMostRows), [&](int task) {
+      static thread_local Scratch<float> one_row;
+      float* row = one_row.reserve(layout.inputs);
+      for (int r = task * kMostRows; r < std::min((task + 1) * kMostRows, input_rows); ++r) {
+        (x + size_t(r) * layout.inputs).read(row, layout.inputs);
+        norm.apply(row, layout.inputs);
+        char* to = prepared + r * layout.row_bytes();
+        layout.bits ? quantize_row(row, layout, to) : (void)std::memcpy(to, row, layout.row_bytes());
+      }
+    });
+    return prepared;
+  }
+
+  std::vector<Block> find_blocks(const std::vector<int>& order) const {
+    const size_t matrix_bytes = ceil_div(outputs, kTile) * layout.tile_bytes();
+    std::vector<Block> blocks;
+    for (const int& row : order) {
+      const size_t expert = experts ? std::min<uint32_t>(experts[row], expert_count - 1) : 0;
+      const char* matrix = weights + expert * matrix_bytes;
+      if (blocks.empty() || blocks.back().matrix != matrix || blocks.back().count == kBlockRows) {
+        blocks.push_back({matrix, &row, 0});
+      }
+      ++blocks.back().count;
+    }
+    return blocks;
+  }
+
+  void biased_tile(const char* matrix, int tile, const char* const* rows, int count,
+                   TileSums* sums) const {
+    multiply_tile(matrix + tile * layout.tile_bytes(), layout, rows, count, sums);
+    for (int r = 0; bias && r < count; ++r) {
+      for (int v = 0; v < kTileVectors; ++v) sums[r][v] += bias.vector(tile * kTile + v * kLanes);
+    }
+  }
+
+  void multiply(const Block& block, int tile, const char* prepared) const {
+    const int fan_out = output_rows / input_rows, step = rows_per_call(layout);
+    const size_t row_bytes = layout.row_bytes();
+    for (int first = 0; first < block.count; first += step) {
+      const int count = std::min(step, block.count - first);
+      const char* rows[kMostRows];
+      for (int r = 0; r < count; ++r) rows[r] = prepared + block.rows[first + r] / fan_out * row_bytes;
+      TileSums sums[kMostRows], ups[kMostRows];
+      biased_tile(block.matrix, tile, rows, count, sums);
+      if (swiglu) biased_tile(block.matrix, tile + width() / kTile, rows, count, ups);
+      for (int r = 0; r < count; ++r) {
+        for (int v = 0; swiglu && v < kTileVectors; ++v) sums[r][v] = silu(sums[r][v]) * ups[r][v];
+        finish(sums[r], block.rows[first + r], tile);
+      }
+    }
+  }
+
+  void finish(TileSums& sums, int row, int tile) const {
+    const size_t at = size_t(row) * width() + tile * kTile;
+    const int count = std::min(kTile, width() - tile * kTile);
+    float* values = reinterpret_cast<float*>(sums);
+    if (residual) {
+      float skip[kTile] = {};
+      (residual + at).read(skip, count);
+      for (int i = 0; i < kTile; ++i) values[i] += skip[i];
+    }
+    // A constant count lets the usual case inline.
+    count == kTile ? (out + at).write(values, kTile) : (out + at).write(values, count);
+  }
+};
+
+}  // namespace mtp

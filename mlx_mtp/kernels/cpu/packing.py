@@ -1,0 +1,53 @@
+"""Repacking a matrix into tiles of 16 outputs. `tiles.h` describes the layout."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_mtp.kernels.operands import Matrix
+
+TILE = 16
+
+
+class Tiles(NamedTuple):
+    data: mx.array  # [experts or 1, ...]
+    format: tuple[int, int, int, int]  # outputs, inputs, bits, group size
+    dtype: mx.Dtype  # of the scales, or of the dense weights
+    bias: mx.array | None
+
+
+def can_pack(matrix: Matrix) -> bool:
+    return matrix.scales is None or (matrix.mode == "affine" and matrix.group_size in (32, 64, 128))
+
+
+def pack_tiles(matrix: Matrix) -> Tiles:
+    bias = None if matrix.bias is None else mx.pad(matrix.bias, (0, -matrix.outputs % TILE))
+    if matrix.scales is None or matrix.biases is None:
+        data = mx.contiguous(_interleave(matrix.weight, 1))
+        return Tiles(data, (matrix.outputs, matrix.inputs, 0, 0), matrix.weight.dtype, bias)
+
+    codes, bits = matrix.weight, matrix.bits
+    if bits not in (4, 8):
+        codes, bits = _widen_to_bytes(matrix, matrix.scales), 8
+    groups = matrix.scales.shape[-1]
+    parts = [_interleave(part, groups) for part in (codes, matrix.scales, matrix.biases)]
+    data = mx.concatenate([part.view(mx.uint32) for part in parts], axis=-1)
+    layout = (matrix.outputs, matrix.inputs, bits, matrix.group_size)
+    return Tiles(data, layout, matrix.scales.dtype, bias)
+
+
+def _interleave(array: mx.array, groups: int) -> mx.array:
+    """[..., outputs, columns] to [experts, tiles, groups, a group's columns by 16 outputs]."""
+    outputs, columns = array.shape[-2:]
+    array = array.reshape(-1, outputs, columns)
+    if outputs % TILE:
+        array = mx.pad(array, [(0, 0), (0, -outputs % TILE), (0, 0)])
+    tiles = array.reshape(len(array), -1, TILE, columns).swapaxes(-1, -2)
+    return tiles.reshape(*tiles.shape[:2], groups, -1)
+
+
+def _widen_to_bytes(matrix: Matrix, scales: mx.array) -> mx.array:
+    """The same codes at one byte each: dequantizing with scale 1 and bias 0 yields them."""
+    one, zero = mx.ones(scales.shape, mx.float16), mx.zeros(scales.shape, mx.float16)
+    codes = mx.dequantize(matrix.weight, one, zero, matrix.group_size, matrix.bits)
+    return codes.astype(mx.uint8).view(mx.uint32)

@@ -1,0 +1,105 @@
+// Picks a token from one row of logits, as picking.py defines it, without sorting the row.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "tensor.h"
+
+namespace mtp {
+
+struct Pick {
+  int vocabulary;
+  float temp, top_p, min_p;
+  int top_k;
+
+  uint32_t run(Tensor row, uint64_t key) const {
+    static thread_local Scratch<float> scratch;
+    float *logits = scratch.reserve(2 * padded()), *scores = logits + padded();
+    row.read(logits, vocabulary);
+    std::fill(logits + vocabulary, logits + padded(), -INFINITY);
+    if (temp == 0) return first_best(logits);
+
+    const float peak = largest(logits);
+    std::copy_n(logits, padded(), scores);
+    if (top_k > 0 && top_k < vocabulary) keep_top_k(scores);
+    add_noise(scores, peak, key);
+    if (top_p <= 0 || top_p >= 1) return first_best(scores);
+
+    // A winner outside the nucleus takes every token that is no likelier with it.
+    const float nucleus = top_p * mass_above(logits, -INFINITY, peak);
+    for (;;) {
+      const uint32_t winner = first_best(scores);
+      const float level = logits[winner];
+      if (!(level < peak && mass_above(logits, level, peak) >= nucleus)) return winner;
+      if (!(scores[winner] > -INFINITY)) return first_best(logits);
+      for (int i = 0; i < padded(); ++i) scores[i] = logits[i] > level ? scores[i] : -INFINITY;
+    }
+  }
+
+ private:
+  int padded() const { return ceil_div(vocabulary, kLanes) * kLanes; }
+
+  float largest(const float* x) const {
+    Floats peaks = splat(-INFINITY);
+    for (int i = 0; i < padded(); i += kLanes) peaks = larger(load<Floats>(x + i), peaks);
+    return max_lane(peaks);
+  }
+
+  uint32_t first_best(const float* x) const {
+    const float* best = std::find(x, x + vocabulary, largest(x));
+    return best == x + vocabulary ? 0 : best - x;
+  }
+
+  float mass_above(const float* logits, float level, float peak) const {
+    Floats mass{};
+    for (int i = 0; i < padded(); i += kLanes) {
+      const Floats x = load<Floats>(logits + i);
+      mass += x > level ? exponential(x - peak) : Floats{};
+    }
+    return sum_lanes(mass);
+  }
+
+  void keep_top_k(float* x) const {
+    std::vector<float> heap(top_k, -INFINITY);  // the least of the best so far is in front
+    for (int i = 0; i < vocabulary; ++i) {
+      if (!(x[i] > heap.front())) continue;
+      std::pop_heap(heap.begin(), heap.end(), std::greater<>());
+      heap.back() = x[i];
+      std::push_heap(heap.begin(), heap.end(), std::greater<>());
+    }
+    const float least = heap.front();
+    int ties = std::count(heap.begin(), heap.end(), least);
+    for (int i = 0; i < vocabulary; ++i) {
+      if (x[i] < least || (x[i] == least && ties-- <= 0)) x[i] = -INFINITY;
+    }
+  }
+
+  static MTP_INLINE Words scramble(Words x) {
+    x = (x ^ x >> 16) * 0x7feb352du;
+    x = (x ^ x >> 15) * 0x846ca68bu;
+    return x ^ x >> 16;
+  }
+
+  static MTP_INLINE Floats gumbel(Words ids, uint64_t key) {
+    const Words bits = scramble(scramble(ids ^ uint32_t(key)) + uint32_t(key >> 32));
+    Floats u = (to_floats((Ints)(bits >> 1)) + 0.5f) * 0x1p-31f;
+    u = u > 0x1.fffffep-1f ? splat(0x1.fffffep-1f) : u;
+    // -log1p(-u): the series keeps the precision that 1 - u would lose.
+    const Floats series = u * fmadd(u, fmadd(u, fmadd(u, splat(0.25f), splat(1.0f / 3)), splat(0.5f)), splat(1));
+    return -logarithm(u < 1.0f / 32 ? series : -logarithm(1.0f - u));
+  }
+
+  void add_noise(float* scores, float peak, uint64_t key) const {
+    // The noise spans less than 26, so a token further than that below the best cannot win.
+    const float floor = std::max(min_p > 0 ? std::log(min_p) : -INFINITY, -26 * temp);
+    Words ids;
+    for (int lane = 0; lane < kLanes; ++lane) ids[lane] = lane;
+    for (int i = 0; i < padded(); i += kLanes, ids += kLanes) {
+      const Floats gap = load<Floats>(scores + i) - peak, out = splat(-INFINITY);
+      store(scores + i, max_lane(gap) >= floor ? (gap >= floor ? gap / temp + gumbel(ids, key) : out) : out);
+    }
+  }
+};
+
+}  // namespace mtp

@@ -1,0 +1,171 @@
+"""What the kernels work on: weights, layer settings and slices of the caches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix, [outputs, inputs] or [experts, outputs, inputs], in MLX's layout.
+
+    It is quantized when it has `scales`. `bias` is the layer's additive bias, where `biases`
+    belongs to the quantization.
+    """
+
+    weight: mx.array
+    scales: mx.array | None = None
+    biases: mx.array | None = None
+    bits: int = 0
+    group_size: int = 0
+    mode: str = "affine"
+    bias: mx.array | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        if self.scales is None:
+            return self.weight.shape[-1]
+        return self.scales.shape[-1] * self.group_size
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Matrices of one format can be stacked."""
+        dtype = self.weight.dtype if self.scales is None else self.scales.dtype
+        return (dtype, self.bits, self.group_size, self.mode, self.bias is None)
+
+    @classmethod
+    def quantize(cls, weight: mx.array, bits: int, group_size: int) -> "Matrix":
+        codes, scales, biases = mx.quantize(weight, group_size=group_size, bits=bits)
+        return cls(codes, scales, biases, bits, group_size)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Matrix"]) -> "Matrix":
+        """One matrix whose outputs are those of `parts`, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        joined: dict = {
+            name: mx.concatenate([getattr(part, name) for part in parts], axis=axis)
+            for name, axis in (("weight", -2), ("scales", -2), ("biases", -2), ("bias", -1))
+            if getattr(parts[0], name) is not None
+        }
+        return replace(parts[0], **joined)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        """The chosen rows, as floats."""
+        if self.scales is None:
+            return self.weight[ids]
+        biases = None if self.biases is None else self.biases[ids]
+        return mx.dequantize(
+            self.weight[ids], self.scales[ids], biases, self.group_size, self.bits, self.mode
+        )
+
+
+class Norm(NamedTuple):
+    """An RMS norm. `gain` multiplies as it stands, with no 1 added."""
+
+    gain: mx.array
+    eps: float
+
+
+class Rope:
+    """Rotary positions over the first `dims` of a head, with half-split pairing.
+
+    `rotate(x, offset=n)` is one of mlx-lm's RoPE modules. Custom kernels read `table` instead,
+    which serves every scaling variant and gives a position the same bits in any pass.
+    """
+
+    _BLOCK = 512
+
+    def __init__(self, rotate: Callable[..., mx.array], dims: int) -> None:
+        self.rotate = rotate
+        self.dims = dims
+        self._table = mx.zeros((0, dims))
+
+    def table(self, length: int) -> mx.array:
+        """Float32 [at least `length`, dims]: each position's cosines, then its sines."""
+        if self._table.shape[0] < length:
+            unit = (mx.arange(self.dims) < self.dims // 2).astype(mx.float32)
+            block = mx.broadcast_to(unit, (1, 1, self._BLOCK, self.dims))
+            offsets = range(self._table.shape[0], length, self._BLOCK)
+            blocks = [self.rotate(block, offset=offset)[0, 0] for offset in offsets]
+            self._table = mx.concatenate([self._table, *blocks])
+        return self._table
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """An attention layer. A row of its input is [queries, keys, values], head after head.
+
+    When `gated`, each query is followed by as many gate values, whose sigmoid scales the output.
+    `window` counts the query's own position; 0 means no limit.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    gated: bool = False
+    window: int = 0
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim * (2 if self.gated else 1)
+
+
+class KVSpan(NamedTuple):
+    """One sequence's share of an attention call: `rows` new positions after `start` old ones.
+
+    The buffers are [kv_heads, capacity, head_dim], with room for the new positions.
+    """
+
+    keys: mx.array
+    values: mx.array
+    start: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A gated-delta layer. A row of its input is [queries, keys, values, z, b, a].
+
+    The first three go through the causal convolution `conv`, [taps, channels]. `b` sets the write
+    strength, `a` the decay, and `z` gates the normed output.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv: mx.array
+    a_log: mx.array
+    dt_bias: mx.array
+    norm: Norm
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+class DeltaState(NamedTuple):
+    """What a gated-delta layer remembers."""
+
+    window: mx.array  # [taps - 1, channels]: the convolution's last inputs
+    memory: mx.array  # [value_heads, value_dim, key_dim], float32
+
+
+class Filters(NamedTuple):
+    """How a token is picked. 0 turns a filter off, and a temperature of 0 takes the best token."""
+
+    temp: float = 0.0
+    top_p: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0

@@ -1,0 +1,30 @@
+"""Choosing a back end, once, at load."""
+
+import sys
+
+from mlx_mtp.errors import MTPError, notify
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.kernels.reference import ReferenceKernels
+
+
+def select_kernels(choice: str = "auto") -> Kernels:
+    """`auto` takes the fastest back end that works here. A named one works or raises."""
+    if choice == "reference":
+        return ReferenceKernels()
+    if choice == "cpu":
+        return _cpu_kernels()
+    if choice != "auto":
+        raise MTPError(f"Unknown kernels {choice!r}. Choose auto, cpu or reference.")
+    try:
+        return _cpu_kernels()
+    except MTPError as error:
+        notify(f"Using the reference kernels, which are much slower and not exact. {error}")
+        return ReferenceKernels()
+
+
+def _cpu_kernels() -> Kernels:
+    if sys.platform != "linux":
+        raise MTPError("The cpu kernels run on Linux only. Use --kernels auto.")
+    from mlx_mtp.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels()

@@ -1,0 +1,33 @@
+"""The MTP head: one layer that guesses token i+2 from the trunk's state at i and token i+1."""
+
+import mlx.core as mx
+
+from mlx_mtp.cache.stack import Cache
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.trunk import Trunk, run_layers
+from mlx_mtp.models.weights import Weights
+
+
+class MTPHead:
+    """It has no embedding or output matrix of its own: it uses the trunk's."""
+
+    def __init__(self, trunk: Trunk, weights: Weights) -> None:
+        size, eps = trunk.hidden_size, trunk.args.rms_norm_eps
+        self.pre_fc_norm_embedding = weights.norm("pre_fc_norm_embedding", size, eps)
+        self.pre_fc_norm_hidden = weights.norm("pre_fc_norm_hidden", size, eps)
+        self.fc = weights.kernels.pack(weights.matrix("fc", (size, 2 * size)))
+        self.layers = [trunk.make_head_layer(weights["layers"][0])]
+        self.norm = weights.norm("norm", size, eps)
+
+    def make_cache(self) -> Cache:
+        return Cache([layer.mixer.make_cache() for layer in self.layers])
+
+    def __call__(self, embeddings: mx.array, hidden: mx.array, batch: Batch) -> mx.array:
+        """`hidden` is the trunk's normed state, or this head's own output when it chains."""
+        kernels = batch.kernels
+        pair = [
+            kernels.rms_norm(embeddings, self.pre_fc_norm_embedding),
+            kernels.rms_norm(hidden, self.pre_fc_norm_hidden),
+        ]
+        x = kernels.matmul(mx.concatenate(pair, axis=-1), self.fc)
+        return run_layers(self.layers, self.norm, x, batch)

@@ -1,0 +1,113 @@
+"""The layers that families share. Each adds its result to the residual stream itself."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, Protocol
+
+import mlx.core as mx
+
+from mlx_mtp.cache.kv import KVCache
+from mlx_mtp.cache.stack import LayerCache
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.kernels.operands import AttentionSpec, Matrix, Norm
+from mlx_mtp.models.batch import Batch, join
+from mlx_mtp.models.weights import Weights
+
+
+class Projection:
+    """Matrices that share an input, as one matmul unless the checkpoint mixes their formats."""
+
+    def __init__(self, kernels: Kernels, *matrices: Matrix) -> None:
+        runs = groupby(matrices, key=lambda matrix: matrix.format)
+        self.parts = [kernels.pack(Matrix.stack(list(run))) for _, run in runs]
+
+    def __call__(
+        self, kernels: Kernels, x: mx.array, norm: Norm | None, swiglu: bool = False
+    ) -> mx.array:
+        if len(self.parts) == 1:
+            return kernels.matmul(x, self.parts[0], norm=norm, swiglu=swiglu)
+        y = join([kernels.matmul(x, part, norm=norm) for part in self.parts], axis=-1)
+        return kernels.swiglu(y) if swiglu else y
+
+    def gather_swiglu(self, kernels: Kernels, x: mx.array, ids: mx.array) -> mx.array:
+        if len(self.parts) == 1:
+            return kernels.gather_matmul(x, self.parts[0], ids, swiglu=True)
+        parts = [kernels.gather_matmul(x, part, ids) for part in self.parts]
+        return kernels.swiglu(join(parts, axis=-1))
+
+
+class Mixer(Protocol):
+    """The half of a layer that looks at earlier tokens."""
+
+    def make_cache(self) -> LayerCache: ...
+
+    def __call__(
+        self, x: mx.array, norm: Norm, batch: Batch, caches: Sequence[Any]
+    ) -> mx.array: ...
+
+
+class FeedForward(Protocol):
+    def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array: ...
+
+
+class Attention:
+    def __init__(
+        self,
+        weights: Weights,
+        hidden_size: int,
+        spec: AttentionSpec,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+    ) -> None:
+        self.spec = spec
+        self.dtype = weights.dtype
+        kv_shape = (spec.kv_heads * spec.head_dim, hidden_size)
+        self.qkv_proj = Projection(
+            weights.kernels,
+            weights.matrix("q_proj", (spec.query_width, hidden_size), qkv_bias),
+            weights.matrix("k_proj", kv_shape, qkv_bias),
+            weights.matrix("v_proj", kv_shape, qkv_bias),
+        )
+        o_proj = weights.matrix("o_proj", (hidden_size, spec.heads * spec.head_dim), output_bias)
+        self.o_proj = weights.kernels.pack(o_proj)
+
+    def make_cache(self) -> KVCache:
+        return KVCache(self.spec.kv_heads, self.spec.head_dim, self.dtype)
+
+    def __call__(self, x: mx.array, norm: Norm, batch: Batch, caches: Sequence[Any]) -> mx.array:
+        kernels = batch.kernels
+        spans = [cache.extend(rows) for cache, rows in zip(caches, batch.rows, strict=True)]
+        y, buffers = kernels.attention(self.qkv_proj(kernels, x, norm), self.spec, spans)
+        for cache, written in zip(caches, buffers, strict=True):
+            cache.keys, cache.values = written
+        return kernels.matmul(y, self.o_proj, residual=x)
+
+
+class MLP:
+    def __init__(self, weights: Weights, hidden_size: int, width: int, bias: bool = False) -> None:
+        self.gate_up_proj = Projection(
+            weights.kernels,
+            weights.matrix("gate_proj", (width, hidden_size), bias),
+            weights.matrix("up_proj", (width, hidden_size), bias),
+        )
+        down_proj = weights.matrix("down_proj", (hidden_size, width), bias)
+        self.down_proj = weights.kernels.pack(down_proj)
+
+    def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array:
+        y = self.gate_up_proj(kernels, x, norm, swiglu=True)
+        return kernels.matmul(y, self.down_proj, residual=x)
+
+
+class DecoderLayer:
+    def __init__(
+        self, weights: Weights, hidden_size: int, eps: float, mixer: Mixer, mlp: FeedForward
+    ) -> None:
+        self.input_layernorm = weights.norm("input_layernorm", hidden_size, eps)
+        self.post_attention_layernorm = weights.norm("post_attention_layernorm", hidden_size, eps)
+        self.mixer = mixer
+        self.mlp = mlp
+
+    def __call__(self, x: mx.array, batch: Batch, index: int) -> mx.array:
+        caches = [cache.layers[index] for cache in batch.caches]
+        x = self.mixer(x, self.input_layernorm, batch, caches)
+        return self.mlp(batch.kernels, x, self.post_attention_layernorm)

@@ -1,0 +1,51 @@
+"""Llama-style trunks: Llama, SmolLM2 and Mistral; Qwen2 adds q/k/v biases, Qwen3 q and k norms."""
+
+from typing import Any
+
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mlx_mtp.kernels.operands import AttentionSpec, Rope
+from mlx_mtp.models.layers import MLP, Attention, DecoderLayer
+from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.models.weights import Weights, WeightsError
+
+
+class Llama(Trunk):
+    def __init__(self, args: Any, weights: Weights) -> None:
+        if getattr(args, "rope_traditional", False):
+            raise WeightsError("its config sets rope_traditional, which mlx-mtp does not support")
+        self.head_dim = (
+            getattr(args, "head_dim", None) or args.hidden_size // args.num_attention_heads
+        )
+        rotate = initialize_rope(
+            self.head_dim, args.rope_theta, False, args.rope_scaling, args.max_position_embeddings
+        )
+        self.rope = Rope(rotate, self.head_dim)
+        super().__init__(args, weights)
+
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        kinds = getattr(self.args, "layer_types", None)
+        slides = kinds is not None and kinds[index] == "sliding_attention"
+        return self._layer(weights, window=self.args.sliding_window if slides else 0)
+
+    def make_head_layer(self, weights: Weights) -> DecoderLayer:
+        return self._layer(weights, window=0)
+
+    def _layer(self, weights: Weights, window: int) -> DecoderLayer:
+        args, self_attn = self.args, weights["self_attn"]
+        size, eps = args.hidden_size, args.rms_norm_eps
+        has_norms = args.model_type == "qwen3"
+        spec = AttentionSpec(
+            heads=args.num_attention_heads,
+            kv_heads=args.num_key_value_heads,
+            head_dim=self.head_dim,
+            scale=self.head_dim**-0.5,
+            rope=self.rope,
+            q_norm=self_attn.norm("q_norm", self.head_dim, eps) if has_norms else None,
+            k_norm=self_attn.norm("k_norm", self.head_dim, eps) if has_norms else None,
+            window=window,
+        )
+        bias = getattr(args, "attention_bias", False)
+        attention = Attention(self_attn, size, spec, bias or args.model_type == "qwen2", bias)
+        mlp = MLP(weights["mlp"], size, args.intermediate_size, getattr(args, "mlp_bias", False))
+        return DecoderLayer(weights, size, eps, attention, mlp)

@@ -1,0 +1,117 @@
+"""Qwen3.5, 3.6 and 3.8, dense or MoE: three gated-delta layers to each gated-attention layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import mlx.core as mx
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mlx_mtp.cache.recurrent import RecurrentCache
+from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, Norm, Rope
+from mlx_mtp.models.batch import Batch, join
+from mlx_mtp.models.layers import MLP, Attention, DecoderLayer, FeedForward, Mixer, Projection
+from mlx_mtp.models.moe import SparseMoe
+from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.models.weights import Weights
+
+
+class GatedDeltaNet:
+    def __init__(self, weights: Weights, args: Any) -> None:
+        size, heads = args.hidden_size, args.linear_num_value_heads
+        value_width = heads * args.linear_value_head_dim
+        channels = 2 * args.linear_num_key_heads * args.linear_key_head_dim + value_width
+        conv = weights.floats("conv1d.weight", (channels, args.linear_conv_kernel_dim, 1))
+        self.dtype = weights.dtype
+        self.spec = DeltaSpec(
+            key_heads=args.linear_num_key_heads,
+            value_heads=heads,
+            key_dim=args.linear_key_head_dim,
+            value_dim=args.linear_value_head_dim,
+            conv=mx.contiguous(conv[..., 0].T),
+            a_log=weights.tensor("A_log", (heads,)).astype(mx.float32),
+            dt_bias=weights.floats("dt_bias", (heads,)),
+            norm=weights.norm("norm", args.linear_value_head_dim, args.rms_norm_eps),
+        )
+        self.in_proj = Projection(
+            weights.kernels,
+            weights.matrix("in_proj_qkv", (channels, size)),
+            weights.matrix("in_proj_z", (value_width, size)),
+            weights.matrix("in_proj_b", (heads, size)),
+            weights.matrix("in_proj_a", (heads, size)),
+        )
+        self.out_proj = weights.kernels.pack(weights.matrix("out_proj", (size, value_width)))
+
+    def make_cache(self) -> RecurrentCache:
+        return RecurrentCache(self.spec, self.dtype)
+
+    def __call__(self, x: mx.array, norm: Norm, batch: Batch, caches: Sequence[Any]) -> mx.array:
+        kernels = batch.kernels
+        inputs = batch.split(self.in_proj(kernels, x, norm))
+        outputs = [
+            cache.advance(kernels, rows, batch.undoable)
+            for cache, rows in zip(caches, inputs, strict=True)
+        ]
+        return kernels.matmul(join(outputs), self.out_proj, residual=x)
+
+
+class Qwen35(Trunk):
+    zero_centred_norms = True
+    published_sampling: ClassVar[Mapping[bool, Mapping[str, float]]] = {
+        True: {"temp": 1.0, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5},
+        False: {"temp": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
+    }
+
+    def __init__(self, args: Any, weights: Weights) -> None:
+        dims = int(args.head_dim * args.partial_rotary_factor)
+        rotate = initialize_rope(
+            dims, args.rope_theta, False, args.rope_scaling, args.max_position_embeddings
+        )
+        self.rope = Rope(rotate, dims)
+        super().__init__(args, weights["language_model"])
+
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        args = self.args
+        mixer: Mixer
+        if (index + 1) % args.full_attention_interval:
+            mixer = GatedDeltaNet(weights["linear_attn"], args)
+        else:
+            mixer = self._attention(weights["self_attn"])
+        mlp = self._mlp(weights["mlp"], sparse=args.num_experts > 0)
+        return DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, mixer, mlp)
+
+    def make_head_layer(self, weights: Weights) -> DecoderLayer:
+        args = self.args
+        # Qwen's own head copies the trunk's MoE, while `train-head` always makes a dense one.
+        sparse = args.num_experts > 0 and weights.shape("mlp.gate.weight") is not None
+        attention, mlp = self._attention(weights["self_attn"]), self._mlp(weights["mlp"], sparse)
+        return DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, attention, mlp)
+
+    def _attention(self, weights: Weights) -> Attention:
+        args = self.args
+        spec = AttentionSpec(
+            heads=args.num_attention_heads,
+            kv_heads=args.num_key_value_heads,
+            head_dim=args.head_dim,
+            scale=args.head_dim**-0.5,
+            rope=self.rope,
+            q_norm=weights.norm("q_norm", args.head_dim, args.rms_norm_eps),
+            k_norm=weights.norm("k_norm", args.head_dim, args.rms_norm_eps),
+            gated=True,
+        )
+        return Attention(weights, args.hidden_size, spec, args.attention_bias, args.attention_bias)
+
+    def _mlp(self, weights: Weights, sparse: bool) -> FeedForward:
+        args = self.args
+        if not sparse:
+            active_width = args.num_experts_per_tok * args.moe_intermediate_size
+            width = active_width if args.num_experts else args.intermediate_size
+            return MLP(weights, args.hidden_size, width)
+        return SparseMoe(
+            weights,
+            args.hidden_size,
+            experts=args.num_experts,
+            active=args.num_experts_per_tok,
+            width=args.moe_intermediate_size,
+            shared_width=args.shared_expert_intermediate_size,
+            normalize=args.norm_topk_prob,
+        )

@@ -1,0 +1,105 @@
+"""Named tensors that layers take as they are built, so that none is missed or left over."""
+
+import copy
+from typing import Self
+
+import mlx.core as mx
+
+from mlx_mtp.errors import MTPError
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.kernels.operands import Matrix, Norm
+
+_AFFINE_BITS = (2, 3, 4, 5, 6, 8)
+_AFFINE_GROUPS = (128, 64, 32)
+# Formats with no biases are told apart by (bits, group size).
+_FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
+
+
+class WeightsError(MTPError):
+    """The tensors do not fit the model. The loader adds which file, and what to do."""
+
+
+class Weights:
+    """`weights["a"]["b"].tensor("c", shape)` removes and returns the tensor `a.b.c`.
+
+    Floats are cast to `dtype`. With `quantize_to`, plain matrices are quantized to so many bits.
+    """
+
+    def __init__(
+        self, tensors: dict[str, mx.array], kernels: Kernels, dtype: mx.Dtype, quantize_to: int = 0
+    ) -> None:
+        self.tensors = tensors
+        self.kernels = kernels
+        self.dtype = dtype
+        self.quantize_to = quantize_to
+        self.prefix = ""
+
+    def __getitem__(self, name: str | int) -> Self:
+        scope = copy.copy(self)
+        scope.prefix = f"{self.prefix}{name}."
+        return scope
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        tensor = self.tensors.get(self.prefix + name)
+        return None if tensor is None else tensor.shape
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> mx.array:
+        """The tensor as stored."""
+        found = self.shape(name)
+        if found is None:
+            raise WeightsError(f"the tensor {self.prefix}{name} is missing")
+        if found != shape:
+            raise WeightsError(
+                f"{self.prefix}{name} has shape {list(found)} where the model needs {list(shape)}"
+            )
+        return self.tensors.pop(self.prefix + name)
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> mx.array:
+        tensor = self.tensor(name, shape)
+        if not mx.issubdtype(tensor.dtype, mx.floating):
+            raise WeightsError(f"{self.prefix}{name} holds {tensor.dtype} where floats belong")
+        return tensor.astype(self.dtype)
+
+    def norm(self, name: str, size: int, eps: float) -> Norm:
+        return Norm(self.floats(f"{name}.weight", (size,)), eps)
+
+    def matrix(self, name: str, shape: tuple[int, ...], has_bias: bool = False) -> Matrix:
+        """A matrix of logical `shape`. Its quantization is read from its own tensors."""
+        scope = self[name]
+        bias = scope.floats("bias", shape[-2:-1]) if has_bias else None
+        if scope.shape("scales") is not None:
+            return scope._quantized(shape, bias)
+        weight = scope.floats("weight", shape)
+        group = next((size for size in (64, 32) if shape[-1] % size == 0), None)
+        if self.quantize_to and group:
+            codes, scales, biases = mx.quantize(weight, group, self.quantize_to)
+            return Matrix(codes, scales, biases, self.quantize_to, group, bias=bias)
+        return Matrix(weight, bias=bias)
+
+    def _quantized(self, shape: tuple[int, ...], bias: mx.array | None) -> Matrix:
+        *outer, inputs = shape
+        words, groups = ((self.shape(name) or (0,))[-1] for name in ("weight", "scales"))
+        bits, group = 32 * words // inputs, inputs // max(groups, 1)
+        is_affine = self.tensors[self.prefix + "scales"].dtype != mx.uint8
+        if is_affine:
+            mode = "affine" if bits in _AFFINE_BITS and group in _AFFINE_GROUPS else None
+        else:
+            mode = _FLOAT_MODES.get((bits, group))
+        if mode is None or inputs % group:
+            raise WeightsError(
+                f"{self.prefix}weight is missing, or is not a quantized {list(shape)} matrix"
+            )
+        codes = self.tensor("weight", (*outer, inputs * bits // 32))
+        if codes.dtype != mx.uint32:
+            raise WeightsError(f"{self.prefix}weight holds {codes.dtype} where uint32 belongs")
+        take = self.floats if is_affine else self.tensor
+        scales = take("scales", (*outer, inputs // group))
+        biases = take("biases", scales.shape) if is_affine else None
+        return Matrix(codes, scales, biases, bits, group, mode, bias)
+
+    def check_all_taken(self) -> None:
+        if self.tensors:
+            raise WeightsError(
+                f"{len(self.tensors)} tensors have no place in the model, "
+                f"such as {min(self.tensors)}"
+            )

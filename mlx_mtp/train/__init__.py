@@ -1,0 +1,1 @@
+"""Training an MTP head on a frozen trunk."""

@@ -1,0 +1,59 @@
+"""A training example, and how the engine is made to record one."""
+
+from collections import abc
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_mtp.cache.stack import Cache
+from mlx_mtp.engine.prefill import prefill
+from mlx_mtp.engine.sampling import Chooser, Sampler
+from mlx_mtp.engine.sequence import Sequence
+from mlx_mtp.engine.text import TextStream
+from mlx_mtp.models.trunk import Trunk
+
+# Attention in training is quadratic in an example's length.
+MOST_EXAMPLE_TOKENS = 512
+
+
+class Example(NamedTuple):
+    tokens: mx.array  # [n + 1]
+    hidden: mx.array  # [n, hidden size]: the trunk's state at each token but the last
+    scored_from: int  # positions before this are boilerplate, such as a system prompt
+    prompt_length: int  # where held-out evaluation starts generating
+
+
+class Recorder:
+    """Stands in for a draft state, and only keeps the hidden states that it is shown."""
+
+    def __init__(self) -> None:
+        self.hidden: list[mx.array] = []
+
+    def observe(self, hidden: mx.array, next_tokens: abc.Sequence[int]) -> None:
+        self.hidden.append(hidden.astype(mx.bfloat16))
+
+    def arrays(self) -> list[mx.array]:
+        return self.hidden[-1:]
+
+    def example(self, tokens: abc.Sequence[int], scored_from: int, prompt_length: int) -> Example:
+        hidden = mx.concatenate(self.hidden)
+        mx.eval(hidden)
+        return Example(mx.array(list(tokens), mx.uint32), hidden, scored_from, prompt_length)
+
+
+def recorded_sequence(
+    trunk: Trunk,
+    tokenizer: Any,
+    prompt: abc.Sequence[int],
+    cache: Cache,
+    recorder: Recorder,
+    sampler: Sampler | None = None,
+    max_tokens: int = 1,
+) -> Sequence:
+    """A prefilled sequence with no drafts, whose hidden states go to `recorder`."""
+    chooser, text = Chooser(trunk.kernels, sampler), TextStream(tokenizer, max_tokens)
+    sequence = Sequence(prompt, cache, None, 0, chooser, text)
+    sequence.draft_state = recorder
+    for _ in prefill(trunk, sequence):
+        pass
+    return sequence

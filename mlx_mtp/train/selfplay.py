@@ -1,0 +1,68 @@
+"""Data that the model makes: it finishes a user's request, then answers it."""
+
+import random
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from mlx_mtp.chat.templates import encode, encode_rendered, render
+from mlx_mtp.engine.round import run_round
+from mlx_mtp.engine.sampling import Sampler, make_sampler
+from mlx_mtp.engine.sequence import Sequence
+from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.train.examples import Example, Recorder, recorded_sequence
+from mlx_mtp.train.openers import choose_opener
+
+_AT_ONCE = 24
+_REQUEST_TOKENS, _ANSWER_TOKENS = 64, 256
+_SLOT = "\x00"
+
+# Yields each sequence that it needs generated, and returns the finished example.
+Script = Generator[Sequence, None, Example]
+
+
+def generate_examples(trunk: Trunk, tokenizer: Any, seed: str) -> Iterator[Example]:
+    """An endless supply. Many conversations share each pass, which makes it several times faster."""
+    rng = random.Random(seed)
+    write = _conversation if tokenizer.has_chat_template else _document
+    running: dict[Script, Sequence] = {}
+    while True:
+        while len(running) < _AT_ONCE:
+            script = write(trunk, tokenizer, rng)
+            running[script] = next(script)
+        run_round(trunk, None, list(running.values()))
+        for script in [script for script, sequence in running.items() if sequence.finished]:
+            try:
+                running[script] = next(script)
+            except StopIteration as end:
+                del running[script]
+                yield end.value
+
+
+def _conversation(trunk: Trunk, tokenizer: Any, rng: random.Random) -> Script:
+    before, _, after = render(tokenizer, [{"role": "user", "content": _SLOT}]).partition(_SLOT)
+    cache, recorder = trunk.make_cache(), Recorder()
+    opening = encode_rendered(tokenizer, before + choose_opener(rng))
+    request = recorded_sequence(
+        trunk, tokenizer, opening, cache, recorder, _sampler(rng, 1.0), _REQUEST_TOKENS
+    )
+    yield request
+
+    # The template's own end of turn replaces the last token, which the cache does not hold.
+    prompt = [*request.tokens[:-1], *encode_rendered(tokenizer, after)]
+    sampler = _sampler(rng, rng.choice([0.3, 0.6, 0.8]))
+    answer = recorded_sequence(trunk, tokenizer, prompt, cache, recorder, sampler, _ANSWER_TOKENS)
+    yield answer
+    return recorder.example(answer.tokens, len(encode_rendered(tokenizer, before)), len(prompt))
+
+
+def _document(trunk: Trunk, tokenizer: Any, rng: random.Random) -> Script:
+    recorder, opening = Recorder(), encode(tokenizer, choose_opener(rng) or "The")
+    text = recorded_sequence(
+        trunk, tokenizer, opening, trunk.make_cache(), recorder, _sampler(rng, 0.8), _ANSWER_TOKENS
+    )
+    yield text
+    return recorder.example(text.tokens, 0, min(len(text.tokens) - 1, _REQUEST_TOKENS))
+
+
+def _sampler(rng: random.Random, temp: float) -> Sampler:
+    return make_sampler(temp, top_k=50, seed=rng.getrandbits(64))
