@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import tokenizer_utils
 
 from mlx_mtp.checkpoints import hub
@@ -25,6 +26,7 @@ from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import warn_if_tight
 from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.kernels.select import select_kernels
+from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.trunk import Trunk
 
 
@@ -76,7 +78,17 @@ def load_model(
     drafter = MTPDrafter(trunk, found) if found else None
     model = Model(name, trunk, drafter, configured_sampling(generation_config))
     warn_if_tight(materialize(model))
+    trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
     return model, tokenizer
+
+
+def _rehearse(trunk: Trunk, drafter: MTPDrafter | None) -> list[mx.array]:
+    token = mx.zeros(1, mx.uint32)
+    hidden = trunk(token, Batch(trunk.kernels, [trunk.make_cache()], [1]))
+    if drafter is None:
+        return [trunk.logits(hidden)]
+    batch = Batch(trunk.kernels, [drafter.head.make_cache()], [1])
+    return [trunk.logits(hidden), drafter.run(token, hidden, batch)]
 
 
 def _find_model(source: str, revision: str | None, confirm: hub.ConfirmDownload | None) -> Path:

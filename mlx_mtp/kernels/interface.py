@@ -1,6 +1,6 @@
 """The interface that models call. `reference.py` defines each operation in plain MLX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -43,6 +43,13 @@ class Kernels(Protocol):
 
     def pack(self, matrix: Matrix) -> Packed:
         """Lay a matrix out for this back end, once, at load."""
+
+    def prepare(self, rehearse: Callable[[], object]) -> None:
+        """Get ready for a loaded model, once.
+
+        `rehearse` builds a throwaway pass of the trunk and the head through these kernels, which
+        shows a back end every operation and size that it will be asked for.
+        """
 
     def embed(self, ids: mx.array, table: Packed) -> mx.array:
         """Look up rows of a matrix."""

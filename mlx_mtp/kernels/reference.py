@@ -1,6 +1,6 @@
 """Every operation in plain MLX: the definition, the oracle for tests, and the fallback."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 from mlx_lm.models.activations import precise_swiglu, swiglu
@@ -41,6 +41,9 @@ class ReferenceKernels:
 
     def pack(self, matrix: Matrix) -> Packed:
         return matrix
+
+    def prepare(self, rehearse: Callable[[], object]) -> None:
+        pass
 
     def embed(self, ids: mx.array, table: Packed) -> mx.array:
         return table.rows(ids)
