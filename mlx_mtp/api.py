@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import mlx.core as mx
@@ -85,7 +85,7 @@ def stream_generate(
     prefill_step_size: int | None = None,
     prompt_progress_callback: Callable[[int, int], None] | None = None,
     **unsupported: object,
-) -> Iterator[Response]:
+) -> Generator[Response, None, None]:
     """Yield one response for each token. `max_tokens=-1` runs until the model stops.
 
     `depth` is "auto", "off" or 0 to 15, and never changes the tokens. Logits processors also see
@@ -175,7 +175,9 @@ def _processors(
     return list(processors or ())
 
 
-def _reporting_full_context(responses: Iterator[Response]) -> Iterator[Response]:
+def _reporting_full_context(
+    responses: Generator[Response, None, None],
+) -> Generator[Response, None, None]:
     for response in responses:
         if response.finish_reason == "length":
             notify("The answer was cut off: it filled the model's context. Use a shorter prompt.")

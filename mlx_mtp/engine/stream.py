@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -63,7 +63,7 @@ def stream_answer(
     sequence: Sequence,
     prompt_chunk: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
-) -> Iterator[Response]:
+) -> Generator[Response, None, None]:
     """Ends with no response at all if it is cancelled while reading the prompt."""
     stats, started = sequence.stats, time.perf_counter()
     report = on_progress or (lambda done, total: None)

@@ -49,9 +49,10 @@ def recorded_sequence(
     recorder: Recorder,
     sampler: Sampler | None = None,
     max_tokens: int = 1,
+    stops: abc.Sequence[str] = (),
 ) -> Sequence:
     """A prefilled sequence with no drafts, whose hidden states go to `recorder`."""
-    chooser, text = Chooser(trunk.kernels, sampler), TextStream(tokenizer, max_tokens)
+    chooser, text = Chooser(trunk.kernels, sampler), TextStream(tokenizer, max_tokens, stops)
     sequence = Sequence(prompt, cache, None, 0, chooser, text)
     sequence.draft_state = recorder
     for _ in prefill(trunk, sequence):

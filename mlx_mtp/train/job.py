@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import mlx.core as mx
 from tqdm import tqdm
 
 from mlx_mtp.api import make_sampler, stream_generate
-from mlx_mtp.checkpoints.head_files import build_head, fingerprint, save_head
+from mlx_mtp.checkpoints.head_files import build_head, find_in, fingerprint, save_head
 from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.checkpoints.quantized_copy import quantize_tensors
 from mlx_mtp.drafters.mtp import MTPDrafter
@@ -28,6 +29,17 @@ _EVALUATION_TOKENS = 128
 
 def workspace_folder(output: Path) -> Path:
     return output.with_name(output.name + ".work")
+
+
+def check_output(output: Path) -> None:
+    """Refuse, before any work, to replace anything but a head that `train-head` wrote."""
+    if output.is_dir() or output.suffix != ".safetensors":
+        raise MTPError(f"--output must name a .safetensors file, not {output}.")
+    if output.exists():
+        with suppress(MTPError):
+            if (existing := find_in([output])) and existing.is_ours:
+                return
+        raise MTPError(f"{output} exists and is not a trained head. Choose another --output.")
 
 
 def train_head(

@@ -12,8 +12,9 @@ from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.train.examples import Example, Recorder, recorded_sequence
 from mlx_mtp.train.openers import choose_opener
 
-_AT_ONCE = 24
+_AT_ONCE = 32
 _REQUEST_TOKENS, _ANSWER_TOKENS = 64, 256
+_LONG_REQUEST_SHARE = 0.15
 _SLOT = "\x00"
 
 # Yields each sequence that it needs generated, and returns the finished example.
@@ -41,9 +42,12 @@ def generate_examples(trunk: Trunk, tokenizer: Any, seed: str) -> Iterator[Examp
 def _conversation(trunk: Trunk, tokenizer: Any, rng: random.Random) -> Script:
     before, _, after = render(tokenizer, [{"role": "user", "content": _SLOT}]).partition(_SLOT)
     cache, recorder = trunk.make_cache(), Recorder()
-    opening = encode_rendered(tokenizer, before + choose_opener(rng))
+    opener = choose_opener(rng)
+    opening = encode_rendered(tokenizer, before + opener)
+    # Left to run on, a small model starts answering its own request.
+    stops = [] if opener.endswith((":", "`")) or rng.random() < _LONG_REQUEST_SHARE else ["\n"]
     request = recorded_sequence(
-        trunk, tokenizer, opening, cache, recorder, _sampler(rng, 1.0), _REQUEST_TOKENS
+        trunk, tokenizer, opening, cache, recorder, _sampler(rng, 0.9), _REQUEST_TOKENS, stops
     )
     yield request
 

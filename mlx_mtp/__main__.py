@@ -1,0 +1,3 @@
+from mlx_mtp.cli.main import main
+
+raise SystemExit(main())

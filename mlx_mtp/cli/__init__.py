@@ -1,0 +1,1 @@
+"""The command line. A command is a module with `add_arguments(parser)` and `run(args)`."""

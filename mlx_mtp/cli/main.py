@@ -1,0 +1,89 @@
+"""The entry point: picks a command, and turns every expected failure into one line."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from mlx_mtp import __version__
+from mlx_mtp.cli.terminal import say, show_notices
+from mlx_mtp.errors import MTPError, first_line
+
+# Command modules import MLX only when they run, so that `--help` is instant.
+COMMANDS = {
+    "generate": "write one answer: text on stdout, stats on stderr",
+    "train-head": "train an MTP head for a model that has none",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"error: {message}. See `{self.prog} --help`.")
+        raise SystemExit(2)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="mlx-mtp",
+        description="Run a language model with its multi-token-prediction head drafting.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"mlx-mtp {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"mlx_mtp.cli.{name.replace('-', '_')}")
+        command = commands.add_parser(
+            name, help=summary, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, command_parser=command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        getattr(args, "command_parser", parser).error(f"not supported: {' '.join(unknown)}")
+    if "run" not in args:
+        parser.print_help()
+        return 0
+    try:
+        with show_notices():
+            status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except MTPError as error:
+        say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("interrupted.", new_line=True)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        say("stopped, because the output pipe was closed.")
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        _discard_output()
+        say(f"error: {first_line(error)}. Check the path, its permissions and the free space.")
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _is_out_of_memory(error):
+            raise
+        say(f"error: out of memory ({first_line(error)}). Use a smaller model or a shorter prompt.")
+        return 1
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    return any(sign in str(error) for sign in ("malloc]", "Insufficient Memory", "OutOfMemory"))
+
+
+def _discard_output() -> None:
+    """Python flushes stdout once more at exit, and would print a second failure."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,133 @@
+"""Flags that several commands share, each declared once, and what they turn into."""
+
+import argparse
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mlx_mtp.cli.terminal import confirm_download, is_interactive
+from mlx_mtp.errors import notify
+
+if TYPE_CHECKING:
+    from mlx_mtp.checkpoints.loader import Model
+
+_FILTERS = ("top_p", "top_k", "min_p")
+_PENALTIES = ("repetition", "presence", "frequency")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, with_head: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", help="a hub id or a folder (default: the best that suits this machine)")
+    add("--revision", help="a branch, tag or commit of the hub id")
+    add("--adapter-path", metavar="FOLDER", help="an adapter from mlx_lm.lora, merged at load")
+    if with_head:
+        add("--head", help="the MTP head's file, folder or hub id (default: found by itself)")
+        add(
+            "--head-norms",
+            choices=("auto", "raw", "shifted"),
+            default="auto",
+            help="whether the head's norms still need 1 added (default: told from their values)",
+        )
+    add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
+    add("--yes", "-y", action="store_true", help="do not ask before a large download")
+
+
+def load_from(args: argparse.Namespace, find_head: bool = True) -> tuple["Model", Any]:
+    from mlx_mtp.checkpoints.loader import load_model
+
+    head = getattr(args, "head", None)
+    return load_model(
+        args.model,
+        head=find_head if head is None else head,
+        head_norms=getattr(args, "head_norms", "auto"),
+        kernels=args.kernels,
+        adapter_path=args.adapter_path,
+        revision=args.revision,
+        confirm=confirm_download if is_interactive() and not args.yes else None,
+    )
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "sampling", "Defaults come from the model's generation config, else from its publisher."
+    ).add_argument
+    add("--temp", type=float, help="temperature; 0 takes the likeliest token")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens up to this probability")
+    add("--top-k", type=int, metavar="K", help="keep this many tokens; 0 keeps all")
+    add("--min-p", type=float, metavar="P", help="drop tokens below this share of the likeliest")
+    add("--seed", type=int, help="repeats an answer, at any depth (default: a fresh one)")
+    add("--repetition-penalty", type=float, metavar="X", help="divides a recent token's logit")
+    add(
+        "--presence-penalty", type=float, metavar="X", help="subtracted from a recent token's logit"
+    )
+    add("--frequency-penalty", type=float, metavar="X", help="subtracted for each recent use")
+    add(
+        "--penalty-window",
+        type=at_least(1),
+        metavar="N",
+        help="how many tokens are recent, the prompt's included (default: 20)",
+    )
+    add(
+        "--logit-bias",
+        type=_token_biases,
+        metavar="JSON",
+        help="added to logits by token id, such as '{\"42\": -100}'",
+    )
+
+
+def sampling_from(args: argparse.Namespace, defaults: Mapping[str, float]) -> dict[str, Any]:
+    """`stream_generate`'s sampler and processors. A flag wins over a default."""
+    from mlx_mtp.engine.sampling import PENALTY_WINDOW, make_logits_processors, make_sampler
+
+    settings: dict[str, Any] = {
+        **defaults,
+        **{k: v for k, v in vars(args).items() if v is not None},
+    }
+    filters = {name: settings[name] for name in ("temp", "seed", *_FILTERS) if name in settings}
+    penalties = {}
+    for kind in _PENALTIES:
+        penalties[f"{kind}_penalty"] = settings.get(f"{kind}_penalty")
+        penalties[f"{kind}_context_size"] = args.penalty_window or PENALTY_WINDOW
+    return {
+        "sampler": make_sampler(**filters),
+        "logits_processors": make_logits_processors(args.logit_bias, **penalties),
+    }
+
+
+def report_idle_sampling_flags(args: argparse.Namespace, defaults: Mapping[str, float]) -> None:
+    is_greedy = (defaults.get("temp", 0) if args.temp is None else args.temp) == 0
+    for name in _FILTERS:
+        if is_greedy and getattr(args, name):
+            notify(f"--{name.replace('_', '-')} has no effect at temperature 0. Add --temp.")
+    names = [f"{kind}_penalty" for kind in _PENALTIES]
+    if args.penalty_window and not any(getattr(args, n) or defaults.get(n) for n in names):
+        notify("--penalty-window has no effect without a penalty, such as --presence-penalty.")
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if int(text) >= least:
+                return int(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"needs a whole number from {least} up, not {text!r}")
+
+    return parse
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON ({error.msg})") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("needs a JSON object, in braces")
+    return value
+
+
+def _token_biases(text: str) -> dict[int, float]:
+    try:
+        return {int(token): bias for token, bias in json_object(text).items()}
+    except ValueError:
+        raise argparse.ArgumentTypeError("needs token ids as its keys") from None

@@ -1,0 +1,52 @@
+"""Talking to the person at the terminal. Everything but the answer goes to stderr."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from mlx_mtp.errors import logger
+
+_ASK_FROM_BYTES = 1_000_000_000
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a model's or a file's text cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
+
+
+def say(message: str, new_line: bool = False) -> None:
+    start = "\n" if new_line and sys.stderr.isatty() else ""
+    with suppress(OSError):
+        print(f"{start}mlx-mtp: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def show_notices() -> Iterator[None]:
+    handler, level = _NoticeHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def confirm_download(repo: str, size: int) -> bool:
+    if size < _ASK_FROM_BYTES:
+        return True
+    print(f"Download {repo} ({size / 1e9:.1f} GB)? [Y/n] ", end="", file=sys.stderr, flush=True)
+    reply = sys.stdin.readline()
+    return bool(reply) and reply.strip().lower() in ("", "y", "yes")

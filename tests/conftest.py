@@ -1,0 +1,64 @@
+import logging
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from mlx_mtp import load
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def real_checkpoints():
+    folder = Path(__file__).parents[2] / "shared" / "checkpoints"
+    if not folder.is_dir():
+        pytest.skip("the metadata of real checkpoints is not here")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dense_folder(tmp_path_factory):
+    return tiny.write_converted(tmp_path_factory.mktemp("dense"))
+
+
+@pytest.fixture(scope="session")
+def dense(dense_folder):
+    """A 4-bit hybrid model with a random head, and its tokenizer."""
+    return load(dense_folder)
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    return load(tiny.write_converted(tmp_path_factory.mktemp("moe"), moe=True))
+
+
+@pytest.fixture(params=["dense", "moe"])
+def hybrid(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    """The real SmolLM2 at 4 bits. It is downloaded once."""
+    from mlx_mtp.checkpoints import hub
+    from mlx_mtp.checkpoints.quantized_copy import quantized_copy
+
+    source = hub.cached_snapshot(SMOLLM) or hub.download(SMOLLM, None, hub.MODEL_FILES)
+    return quantized_copy(source, SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_folder):
+    return load(smollm_folder)
+
+
+@pytest.fixture
+def notices(caplog):
+    """Call it for the notices given so far, as one string."""
+    caplog.set_level(logging.WARNING, "mlx_mtp")
+    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "mlx_mtp")

@@ -1,0 +1,12 @@
+"""Every back end that can run here, for the conformance suite."""
+
+import functools
+import sys
+
+from mlx_mtp.kernels.cpu.backend import CpuKernels
+from mlx_mtp.kernels.cpu.processor import available_forms
+from mlx_mtp.kernels.reference import ReferenceKernels
+
+BACKENDS = {"reference": ReferenceKernels}
+if sys.platform == "linux":
+    BACKENDS |= {f"cpu-{form}": functools.partial(CpuKernels, form) for form in available_forms()}

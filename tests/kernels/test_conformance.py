@@ -1,0 +1,282 @@
+"""One suite for every back end: right against float64 numpy, and the same bits at any row count."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+from mlx_mtp.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    DeltaState,
+    KVSpan,
+    Matrix,
+    Norm,
+    Rope,
+)
+from tests.kernels import definitions
+from tests.kernels.backends import BACKENDS
+from tests.scripted import bits as bits_of
+
+DTYPES = [mx.float32, mx.float16, mx.bfloat16]
+ROUNDING = {mx.float32: 1e-4, mx.float16: 6e-3, mx.bfloat16: 4e-2}
+# The cpu back end rounds a quantized matmul's activations to 8 bits.
+INT8 = 2e-2
+
+
+@pytest.fixture(params=BACKENDS)
+def kernels(request):
+    mx.random.seed(0)
+    return BACKENDS[request.param]()
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name != "reference"])
+def exact_kernels(request):
+    mx.random.seed(0)
+    kernels = BACKENDS[request.param]()
+    yield kernels
+    assert kernels.exact
+
+
+def normal(*shape, dtype=mx.float32, scale=1.0):
+    return (mx.random.normal(shape) * scale).astype(dtype)
+
+
+def random_norm(size, dtype):
+    return Norm((1 + normal(size, scale=0.2)).astype(dtype), 1e-6)
+
+
+def random_matrix(shape, bits, group_size, dtype, bias=False):
+    weight = normal(*shape, dtype=dtype, scale=shape[-1] ** -0.5)
+    offsets = normal(shape[-2], dtype=dtype) if bias else None
+    if not bits:
+        return Matrix(weight, bias=offsets)
+    return Matrix(*mx.quantize(weight, group_size, bits), bits, group_size, bias=offsets)
+
+
+def assert_close(actual, expected, tolerance):
+    actual = definitions.wide(actual)
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def matmul_tolerance(kernels, dtype, bits=4):
+    return max(ROUNDING[dtype], INT8 if kernels.name == "cpu" and bits else 0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("bits", "group_size"),
+    [
+        (4, 32),
+        (4, 64),
+        (4, 128),
+        (8, 32),
+        (8, 64),
+        (8, 128),
+        (2, 64),
+        (3, 64),
+        (5, 32),
+        (6, 128),
+        (0, 0),
+    ],
+)
+def test_matmul(kernels, bits, group_size, dtype):
+    matrix, x = random_matrix((37, 384), bits, group_size, dtype), normal(5, 384, dtype=dtype)
+    y = kernels.matmul(x, kernels.pack(matrix))
+    assert y.dtype == dtype
+    assert_close(y, definitions.matmul(x, matrix), matmul_tolerance(kernels, dtype, bits))
+
+
+@pytest.mark.parametrize("bits", [4, 8, 0])
+@pytest.mark.parametrize("outputs", [2, 42, 96])
+def test_matmul_with_everything_fused(kernels, bits, outputs):
+    matrix = random_matrix((outputs, 192), bits, 64, mx.float32, bias=True)
+    x, norm, residual = normal(9, 192), random_norm(192, mx.float32), normal(9, outputs // 2)
+    y = kernels.matmul(x, kernels.pack(matrix), norm=norm, swiglu=True, residual=residual)
+    expected = definitions.swiglu(definitions.matmul(definitions.rms_norm(x, norm), matrix))
+    tolerance = matmul_tolerance(kernels, mx.float32, bits)
+    assert_close(y, expected + definitions.wide(residual), tolerance)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_matmul_does_not_overflow_at_the_largest_codes(kernels, bits):
+    codes = mx.full((16, 128 * bits // 32), 0xFFFFFFFF, mx.uint32)
+    matrix = Matrix(codes, mx.ones((16, 1)), mx.zeros((16, 1)), bits, 128)
+    x = mx.stack([mx.ones(128), -mx.ones(128), mx.zeros(128)])
+    assert_close(kernels.matmul(x, kernels.pack(matrix)), definitions.matmul(x, matrix), 1e-5)
+
+
+def test_matmul_reads_a_strided_input(kernels):
+    matrix, x = random_matrix((16, 64), 4, 64, mx.float32), normal(3, 130)[:, 1:129:2]
+    packed = kernels.pack(matrix)
+    assert mx.array_equal(kernels.matmul(x, packed), kernels.matmul(mx.contiguous(x), packed))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("bits", [4, 8, 0])
+def test_matmul_rows_are_independent(exact_kernels, bits, dtype):
+    packed = exact_kernels.pack(random_matrix((64, 320), bits, 64, dtype))
+    x, norm = normal(19, 320, dtype=dtype), random_norm(320, dtype)
+
+    def multiply(rows):
+        return bits_of(exact_kernels.matmul(rows, packed, norm=norm, swiglu=True, dtype=mx.float32))
+
+    alone = np.concatenate([multiply(x[row : row + 1]) for row in range(19)])
+    for count in (*range(2, 10), 16, 19):
+        assert np.array_equal(multiply(x[-count:]), alone[-count:])
+
+
+@pytest.mark.parametrize("bits", [4, 8, 6, 0])
+def test_embed(kernels, bits):
+    matrix, ids = random_matrix((37, 128), bits, 32, mx.bfloat16), [36, 0, 17, 17]
+    rows = kernels.embed(mx.array(ids, mx.uint32), kernels.pack(matrix))
+    assert_close(rows, definitions.weights(matrix)[ids], ROUNDING[mx.bfloat16])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rms_norm(kernels, dtype):
+    x, norm = normal(3, 70, dtype=dtype), random_norm(70, dtype)
+    assert_close(kernels.rms_norm(x, norm), definitions.rms_norm(x, norm), ROUNDING[dtype])
+
+
+def experts_layer(kernels, x, logits, gate_up, down, normalize=True):
+    ids, weights = kernels.route(logits, 4, normalize)
+    inner = kernels.gather_matmul(x[:, None], kernels.pack(gate_up), ids, swiglu=True)
+    outputs = kernels.gather_matmul(inner, kernels.pack(down), ids)
+    return kernels.mix_experts(outputs, weights, x * 2, x[:, :1], x)
+
+
+def random_experts(bits):
+    return (random_matrix((10, *shape), bits, 32, mx.float32) for shape in ((64, 96), (96, 32)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "rows", "normalize"), [(4, 3, True), (8, 20, False), (0, 3, True)]
+)
+def test_experts(kernels, bits, rows, normalize):
+    x, logits, (gate_up, down) = normal(rows, 96), normal(rows, 10), random_experts(bits)
+    expected = definitions.experts_layer(x, logits, gate_up, down, 4, normalize)
+    y = experts_layer(kernels, x, logits, gate_up, down, normalize)
+    assert_close(y, expected, matmul_tolerance(kernels, mx.float32, bits))
+
+
+def test_experts_rows_are_independent(exact_kernels):
+    x, logits, experts = normal(17, 96), normal(17, 10), list(random_experts(4))
+    together = bits_of(experts_layer(exact_kernels, x, logits, *experts))
+    for rows in (slice(0, 1), slice(16, 17), slice(3, 8)):
+        alone = experts_layer(exact_kernels, x[rows], logits[rows], *experts)
+        assert np.array_equal(bits_of(alone), together[rows])
+
+
+def attention_spec(head_dim, heads, kv_heads, dtype, qwen=False, window=0):
+    dims = head_dim // 4 if qwen else head_dim
+    norms = [random_norm(head_dim, dtype) if qwen else None for _ in range(2)]
+    rope = Rope(nn.RoPE(dims, base=definitions.ROPE_BASE), dims)
+    return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rope, *norms, qwen, window)
+
+
+def random_qkv(rows, spec, dtype):
+    return normal(rows, spec.query_width + 2 * spec.kv_heads * spec.head_dim, dtype=dtype)
+
+
+def span_after(past, rows):
+    """Fresh buffers that start with `past`. The rest is NaN, which no kernel may use."""
+    keys, values = (
+        mx.pad(p, [(0, 0), (0, rows + 9), (0, 0)], constant_values=mx.nan) for p in past
+    )
+    return KVSpan(keys, values, past[0].shape[1], rows)
+
+
+def random_past(spec, length, dtype):
+    return [normal(spec.kv_heads, length, spec.head_dim, dtype=dtype) for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "heads", "kv_heads", "qwen", "window", "start", "dtype"),
+    [
+        (64, 9, 3, False, 0, 0, mx.float32),
+        (64, 9, 3, False, 0, 150, mx.bfloat16),
+        (128, 2, 2, False, 8, 133, mx.float32),
+        (256, 6, 1, True, 0, 37, mx.float32),
+        (256, 4, 2, True, 0, 37, mx.float16),
+        (512, 2, 1, True, 20, 40, mx.bfloat16),
+    ],
+    ids=str,
+)
+def test_attention(kernels, head_dim, heads, kv_heads, qwen, window, start, dtype):
+    spec = attention_spec(head_dim, heads, kv_heads, dtype, qwen, window)
+    qkv, past = random_qkv(5, spec, dtype), random_past(spec, start, dtype)
+    y, [(keys, values)] = kernels.attention(qkv, spec, [span_after(past, 5)])
+    expected = definitions.attention(qkv, spec, *past)
+    for actual, wanted in zip(
+        (y, keys[:, : start + 5], values[:, : start + 5]), expected, strict=True
+    ):
+        assert_close(actual, wanted, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize(
+    ("qwen", "window", "start"), [(False, 0, 0), (True, 0, 123), (False, 6, 250)]
+)
+def test_attention_rows_are_independent(exact_kernels, qwen, window, start):
+    spec = attention_spec(64, 6, 2, mx.float32, qwen, window)
+    qkv, past = random_qkv(11, spec, mx.float32), random_past(spec, start, mx.float32)
+
+    def in_steps(step):
+        span, outputs = span_after(past, 11), []
+        for first in range(0, 11, step):
+            rows = qkv[first : first + step]
+            span = span._replace(start=start + first, rows=len(rows))
+            y, [(keys, values)] = exact_kernels.attention(rows, spec, [span])
+            span = span._replace(keys=keys, values=values)
+            outputs.append(bits_of(y))
+        return np.concatenate(outputs), bits_of(span.keys[:, : start + 11])
+
+    alone = in_steps(1)
+    for step in (2, 3, 5, 8, 11):
+        assert all(map(np.array_equal, in_steps(step), alone))
+
+
+def test_attention_sequences_are_independent(exact_kernels):
+    spec = attention_spec(64, 4, 2, mx.float32)
+    qkv, pasts = (
+        random_qkv(5, spec, mx.float32),
+        [random_past(spec, n, mx.float32) for n in (30, 7)],
+    )
+    both, _ = exact_kernels.attention(qkv, spec, [span_after(pasts[0], 2), span_after(pasts[1], 3)])
+    first, _ = exact_kernels.attention(qkv[:2], spec, [span_after(pasts[0], 2)])
+    second, _ = exact_kernels.attention(qkv[2:], spec, [span_after(pasts[1], 3)])
+    assert np.array_equal(bits_of(both), bits_of(mx.concatenate([first, second])))
+
+
+def delta_case(rows, key_dim, value_dim, dtype):
+    channels = 4 * key_dim + 4 * value_dim
+    conv, norm = normal(4, channels, dtype=dtype, scale=0.5), random_norm(value_dim, dtype)
+    spec = DeltaSpec(2, 4, key_dim, value_dim, conv, normal(4) - 1, normal(4, dtype=dtype), norm)
+    state = DeltaState(normal(3, channels, dtype=dtype), normal(4, value_dim, key_dim, scale=0.2))
+    return normal(rows, channels + 4 * value_dim + 8, dtype=dtype), spec, state
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "key_dim", "value_dim"), [(2, 128, 128), (7, 32, 64)])
+def test_gated_delta(kernels, rows, key_dim, value_dim, dtype):
+    x, spec, state = delta_case(rows, key_dim, value_dim, dtype)
+    before = [bits_of(array) for array in state]
+    y, after = kernels.gated_delta(x, spec, state)
+    for actual, wanted in zip((y, *after), definitions.gated_delta(x, spec, state), strict=True):
+        assert_close(actual, wanted, ROUNDING[dtype])
+    assert all(map(np.array_equal, map(bits_of, state), before))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_gated_delta_can_stop_at_any_step(exact_kernels, dtype):
+    x, spec, start = delta_case(10, 32, 32, dtype)
+    state, outputs = start, []
+    for step in range(1, 11):
+        y, state = exact_kernels.gated_delta(x[step - 1 : step], spec, state)
+        outputs.append(y)
+        replayed_y, replayed = exact_kernels.gated_delta(x[:step], spec, start)
+        for one, other in zip(
+            (mx.concatenate(outputs), *state), (replayed_y, *replayed), strict=True
+        ):
+            assert np.array_equal(bits_of(one), bits_of(other))

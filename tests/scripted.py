@@ -1,0 +1,99 @@
+"""A drafter that knows the answer, and helpers to run the engine and compare runs."""
+
+from dataclasses import replace
+from itertools import cycle
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mtp import stream_generate
+
+
+class ScriptedDrafter:
+    """Drafts `answer`, and in round r gets only the first `accept_lengths[r]` drafts right."""
+
+    name = "scripted"
+
+    def __init__(self, prompt, answer, accept_lengths=(99,), wrong_token=None):
+        self.tokens = [*prompt, *answer]
+        self.accept_lengths = accept_lengths
+        self.wrong_token = wrong_token
+
+    def start(self, trunk_cache):
+        return _State(trunk_cache, cycle(self.accept_lengths))
+
+    def draft(self, requests):
+        return [self._draft(request.state, request.depth) for request in requests]
+
+    def _draft(self, state, depth):
+        first = state.trunk_cache.length + 1
+        drafts = [*self.tokens[first : first + depth], *[0] * depth][:depth]
+        miss = next(state.accept_lengths)
+        if miss < depth:
+            drafts[miss] = drafts[miss] ^ 1 if self.wrong_token is None else self.wrong_token
+        return [mx.array([token], mx.uint32) for token in drafts]
+
+
+class _State:
+    def __init__(self, trunk_cache, accept_lengths):
+        self.trunk_cache = trunk_cache
+        self.accept_lengths = accept_lengths
+
+    def observe(self, hidden, next_tokens):
+        pass
+
+    def arrays(self):
+        return []
+
+
+def with_script(model, *args, **kwargs):
+    return replace(model, drafter=ScriptedDrafter(*args, **kwargs))
+
+
+def forcing(prompt, answer):
+    """A pure logits processor that makes any model write `answer`."""
+
+    def processor(history, logits):
+        wanted = answer[min(len(history) - len(prompt), len(answer) - 1)]
+        return mx.where(mx.arange(logits.shape[-1]) == wanted, 0.0, -1e9)[None]
+
+    return processor
+
+
+def never_ending(tokenizer):
+    """A processor that bans the end tokens, so that random weights write to the limit."""
+    ends = mx.array(sorted(tokenizer.eos_token_ids))
+    return lambda _, logits: logits.at[:, ends].add(-1e9)
+
+
+def run(model, tokenizer, prompt, max_tokens=24, **options):
+    return list(stream_generate(model, tokenizer, prompt, max_tokens, **options))
+
+
+def tokens_of(responses):
+    return [response.token for response in responses]
+
+
+def text_of(responses):
+    return "".join(response.text for response in responses)
+
+
+def bits(array):
+    """For comparing bit for bit, where == would equate 0.0 and -0.0."""
+    return np.array(array.astype(mx.float32)).view(np.uint32)
+
+
+def logit_bits(responses):
+    return np.stack([bits(r._emitted.logits[r._emitted.row]) for r in responses])
+
+
+def cache_contents(cache):
+    """Every array of every layer, with KV cut to its length."""
+    contents = []
+    for layer in cache.layers:
+        arrays = layer.arrays()
+        if hasattr(layer, "length"):
+            assert layer.length == cache.length
+            arrays = [array[:, : layer.length] for array in arrays]
+        contents += [bits(array) for array in arrays]
+    return contents
