@@ -43,6 +43,11 @@ def atomic_path(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def has_byte_order_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4).startswith((codecs.BOM_UTF8, *(mark for mark, _ in _BYTE_ORDER_MARKS)))
+
+
 def decode_text(data: bytes, source: str) -> str:
     """Decode text as editors save it: UTF-8, or any Unicode with a mark, with any line ends."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)

@@ -59,7 +59,7 @@ def configured_sampling(generation_config: dict[str, Any]) -> dict[str, float]:
 
 def eos_ids(config: dict[str, Any], generation_config: dict[str, Any]) -> list[int]:
     """Every id that any config calls the end. The tokenizer adds its own."""
-    ids = set()
+    ids: set[object] = set()
     for source in (config, config.get("text_config") or {}, generation_config):
         value = source.get("eos_token_id")
         ids.update(value if isinstance(value, list) else [value])

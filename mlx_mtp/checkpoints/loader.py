@@ -25,6 +25,7 @@ from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import warn_if_tight
 from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.files import has_byte_order_mark
 from mlx_mtp.kernels.select import select_kernels
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.trunk import Trunk
@@ -35,6 +36,7 @@ class Model:
     """What `load` returns. Pass it to `generate`; its fields are not part of the public API."""
 
     name: str
+    folder: Path
     trunk: Trunk = field(repr=False)
     drafter: Drafter | None = field(default=None, repr=False)
     configured_sampling: dict[str, float] = field(default_factory=dict, repr=False)
@@ -76,7 +78,7 @@ def load_model(
     search = HeadSearch(trunk, name, folder, config, head_norms, confirm)
     found = search.load_named(head) if isinstance(head, str) else head and search.load_any()
     drafter = MTPDrafter(trunk, found) if found else None
-    model = Model(name, trunk, drafter, configured_sampling(generation_config))
+    model = Model(name, folder, trunk, drafter, configured_sampling(generation_config))
     warn_if_tight(materialize(model))
     trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
     return model, tokenizer
@@ -116,6 +118,11 @@ def _load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list
     try:
         return tokenizer_utils.load(folder, settings, eos_token_ids=eos)
     except Exception as error:  # the tokenizers library raises bare Exceptions
+        if marked := next(filter(has_byte_order_mark, sorted(folder.glob("*.json"))), None):
+            raise MTPError(
+                f"{marked} starts with a byte-order mark, which transformers cannot read. "
+                "Save it as plain UTF-8."
+            ) from None
         raise MTPError(
             f"Cannot read the tokenizer in {folder} ({first_line(error)}). "
             "Download the model again."

@@ -34,7 +34,7 @@ def quantized_copy(source: Path, name: str) -> Path:
 
 def quantize_tensors(tensors: dict[str, mx.array]) -> dict[str, mx.array]:
     """Every matrix whose width allows it, at 4 bits. `tensors` is emptied as it goes."""
-    result = {}
+    result: dict[str, mx.array] = {}
     while tensors:
         key, tensor = tensors.popitem()
         if tensor.ndim == 2 and tensor.shape[-1] % _GROUP_SIZE == 0:

@@ -31,12 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stop after this many (default: when the model stops)",
     )
-    add(
-        "--depth",
-        type=lambda text: int(text) if text.isdecimal() else text.lower(),
-        default="auto",
-        help="tokens to draft each round: auto (the default), off, or 0 to 15",
-    )
+    options.add_depth_arguments(parser)
     add(
         "--stop",
         action="append",

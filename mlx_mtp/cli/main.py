@@ -16,6 +16,7 @@ from mlx_mtp.errors import MTPError, first_line
 COMMANDS = {
     "generate": "write one answer: text on stdout, stats on stderr",
     "train-head": "train an MTP head for a model that has none",
+    "doctor": "check and time the kernels on this machine",
 }
 
 

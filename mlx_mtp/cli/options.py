@@ -79,12 +79,9 @@ def sampling_from(args: argparse.Namespace, defaults: Mapping[str, float]) -> di
     """`stream_generate`'s sampler and processors. A flag wins over a default."""
     from mlx_mtp.engine.sampling import PENALTY_WINDOW, make_logits_processors, make_sampler
 
-    settings: dict[str, Any] = {
-        **defaults,
-        **{k: v for k, v in vars(args).items() if v is not None},
-    }
+    settings = _settings(args, defaults)
     filters = {name: settings[name] for name in ("temp", "seed", *_FILTERS) if name in settings}
-    penalties = {}
+    penalties: dict[str, Any] = {}
     for kind in _PENALTIES:
         penalties[f"{kind}_penalty"] = settings.get(f"{kind}_penalty")
         penalties[f"{kind}_context_size"] = args.penalty_window or PENALTY_WINDOW
@@ -95,13 +92,32 @@ def sampling_from(args: argparse.Namespace, defaults: Mapping[str, float]) -> di
 
 
 def report_idle_sampling_flags(args: argparse.Namespace, defaults: Mapping[str, float]) -> None:
-    is_greedy = (defaults.get("temp", 0) if args.temp is None else args.temp) == 0
+    settings = _settings(args, defaults)
     for name in _FILTERS:
-        if is_greedy and getattr(args, name):
+        if getattr(args, name) and not settings.get("temp"):
             notify(f"--{name.replace('_', '-')} has no effect at temperature 0. Add --temp.")
-    names = [f"{kind}_penalty" for kind in _PENALTIES]
-    if args.penalty_window and not any(getattr(args, n) or defaults.get(n) for n in names):
+    if args.penalty_window and not any(settings.get(f"{kind}_penalty") for kind in _PENALTIES):
         notify("--penalty-window has no effect without a penalty, such as --presence-penalty.")
+
+
+def _settings(args: argparse.Namespace, defaults: Mapping[str, float]) -> dict[str, Any]:
+    return {**defaults, **{name: value for name, value in vars(args).items() if value is not None}}
+
+
+def add_depth_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--depth",
+        type=lambda text: int(text) if text.isdecimal() else text.lower(),
+        default="auto",
+        help="tokens to draft each round: auto (the default), off, or 0 to 15",
+    )
+    add_max_depth_argument(parser)
+
+
+def add_max_depth_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-depth", type=int, metavar="N", help="the most that auto may draft (default: 7)"
+    )
 
 
 def at_least(least: int) -> Callable[[str], int]:

@@ -49,7 +49,7 @@ class Sequence:
         self.depth = depth
         self.chooser = chooser
         self.text = text
-        self.last = mx.array(prompt[-1:], mx.uint32)  # the first row of the next pass
+        self.last = mx.array([prompt[-1]], mx.uint32)  # the first row of the next pass
         self.in_flight: Verified | None = None
         self.stats = Stats(
             prompt_tokens=len(prompt),

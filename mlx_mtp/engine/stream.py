@@ -103,6 +103,6 @@ def _watch_acceptance(stats: Stats) -> None:
     if rates and rates[0] <= _WATCHDOG_RATE:
         notify(
             f"Only {stats.accepted} of {stats.drafted} drafts were accepted. The text is still "
-            "right, but the head only slows it down: it is probably for another model, or its norms "
-            "were converted wrongly. Try another --head, or --head-norms, or use --depth off."
+            "right, but the head only slows it down: it is probably for another model, or its "
+            "norms were converted wrongly. Try another --head, or --head-norms, or use --depth off."
         )

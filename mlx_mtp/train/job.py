@@ -109,7 +109,7 @@ def _count_within(examples: list[Example], tokens: int) -> int:
 def _acceptance(
     model: Model, tokenizer: Any, examples: list[Example], schedule: Schedule
 ) -> list[float]:
-    """Measured by really generating. It samples, since greedy answers that loop would flatter it."""
+    """Measured by generating. It samples, since greedy answers that loop would flatter it."""
     drafted, accepted = [0] * schedule.draft_steps, [0] * schedule.draft_steps
     for seed, example in enumerate(tqdm(examples, desc="Held-out", unit="prompt", mininterval=1)):
         prompt = example.tokens[: example.prompt_length]

@@ -117,7 +117,8 @@ class Objective:
 
 
 def _scored_rows(examples: Sequence[Example], step: int) -> mx.array:
-    rows, first = [], 0
+    rows: list[int] = []
+    first = 0
     for example in examples:
         rows += range(first + example.scored_from, first + len(example.hidden) - step - 1)
         first += len(example.hidden)

@@ -22,7 +22,7 @@ Script = Generator[Sequence, None, Example]
 
 
 def generate_examples(trunk: Trunk, tokenizer: Any, seed: str) -> Iterator[Example]:
-    """An endless supply. Many conversations share each pass, which makes it several times faster."""
+    """An endless supply. Many conversations share each pass, and so each read of the weights."""
     rng = random.Random(seed)
     write = _conversation if tokenizer.has_chat_template else _document
     running: dict[Script, Sequence] = {}

@@ -1,0 +1,110 @@
+"""Real checkpoints' configs and tensor lists. The arrays are lazy and never take memory."""
+
+import csv
+import json
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.utils import _get_classes
+
+from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, companion_head
+from mlx_mtp.checkpoints.defaults import configured_sampling, eos_ids, read_generation_config
+from mlx_mtp.checkpoints.head_files import build_head
+from mlx_mtp.checkpoints.trunks import build_trunk, read_config
+from mlx_mtp.kernels.reference import ReferenceKernels
+from mlx_mtp.models.batch import Batch
+
+DTYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "U32": mx.uint32}
+
+
+class UnevaluatedKernels(ReferenceKernels):
+    layers_per_submit = 0
+
+
+def listed_tensors(path):
+    with path.open() as file:
+        return {
+            row["name"]: mx.zeros([int(n) for n in row["shape"].split("x")], DTYPES[row["dtype"]])
+            for row in csv.DictReader(file, delimiter="\t")
+        }
+
+
+def stock_tensors(config):
+    """mlx-lm's own tensors for a config, where no list of the real ones is at hand."""
+    import mlx.nn as nn
+
+    model_class, args_class = _get_classes(config)
+    model = model_class(args_class.from_dict(json.loads(json.dumps(config))))
+    if widths := config.get("quantization"):
+        nn.quantize(model, class_predicate=lambda p, m: widths.get(p, hasattr(m, "to_quantized")))
+    return dict(tree_flatten(model.parameters()))
+
+
+def trunk_of(folder, tensors=None):
+    config = read_config(folder, folder.name)
+    tensors = stock_tensors(config) if tensors is None else tensors
+    return build_trunk(config, tensors, UnevaluatedKernels(), folder.name)
+
+
+def hidden_states(trunk):
+    return trunk(mx.array([1, 2, 3]), Batch(trunk.kernels, [trunk.make_cache()], [3]))
+
+
+def qwen_lists(root, name):
+    return sorted(path for path in root.glob(f"*Qwen3.*/{name}"))
+
+
+def test_every_trunk_list_maps_onto_the_model(real_checkpoints):
+    lists = [p for p in qwen_lists(real_checkpoints, "tensors.tsv") if "MTP" not in p.parent.name]
+    assert len(lists) >= 3
+    for path in lists:
+        trunk = trunk_of(path.parent, listed_tensors(path))
+        assert trunk.dtype == mx.bfloat16
+        assert trunk.logits(hidden_states(trunk)).shape == (3, 248320)
+
+
+def test_every_trunk_index_names_exactly_the_tensors_that_we_take(real_checkpoints):
+    indexes = qwen_lists(real_checkpoints, "model.safetensors.index.json")
+    indexes = [path for path in indexes if not path.parent.name.endswith("MTP-4bit")]
+    assert len(indexes) >= 5
+    for path in indexes:
+        shapes = stock_tensors(read_config(path.parent, "model"))
+        names = json.loads(path.read_text())["weight_map"]
+        assert trunk_of(path.parent, {name: shapes.get(name, mx.zeros(1)) for name in names}).layers
+
+
+def test_every_head_list_maps_onto_its_model(real_checkpoints):
+    pairs = [(path.parent, path) for path in qwen_lists(real_checkpoints, "mtp-tensors.tsv")]
+    for known in KNOWN_MODELS:
+        trunk, head = (real_checkpoints / r.replace("/", "--") for r in (known.trunk, known.head))
+        pairs.append((trunk, head / "tensors.tsv"))
+    listed = [p for p in qwen_lists(real_checkpoints, "tensors.tsv") if "MTP" in p.parent.name]
+    assert len(pairs) >= 13 and set(listed) <= {path for _, path in pairs}
+    for folder, path in pairs:
+        trunk = trunk_of(folder)
+        tensors = {k.removeprefix("mtp."): v for k, v in listed_tensors(path).items()}
+        head, hidden = build_head(trunk, tensors, "shifted"), hidden_states(trunk)
+        output = head(hidden, hidden, Batch(trunk.kernels, [head.make_cache()], [3]))
+        assert output.shape == hidden.shape
+
+
+def test_known_models_have_their_companions():
+    assert [companion_head(known.trunk) for known in KNOWN_MODELS] == [
+        f"mlx-community/Qwen{name}-MTP-4bit"
+        for name in ("3.8-27B", "3.6-27B", "3.6-35B-A3B", "3.5-9B", "3.5-4B")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "ends", "sampling"),
+    [
+        ("Qwen3.6-27B-4bit", [248044, 248046], {"temp": 1.0, "top_k": 20, "top_p": 0.95}),
+        ("Qwen3.5-4B-MLX-4bit", [248044], {}),
+    ],
+)
+def test_real_generation_settings(real_checkpoints, name, ends, sampling):
+    folder = real_checkpoints / f"mlx-community--{name}"
+    generation_config = read_generation_config(folder)
+    assert eos_ids(read_config(folder, name), generation_config) == ends
+    assert configured_sampling(generation_config) == sampling

@@ -1,0 +1,234 @@
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mlx_mtp import api
+from mlx_mtp.cli.terminal import confirm_download, printable
+from mlx_mtp.kernels.operands import Filters
+from tests import tiny
+from tests.cli.running import assert_clean_error, run_command
+
+STATS = (
+    "prompt_tokens cached_tokens generated_tokens rounds drafted accepted acceptance_rate "
+    "acceptance_by_position mean_depth tokens_per_round ttft_s decode_tps wall_s peak_memory_gb "
+    "drafter kernels exact seed"
+)
+NO_END = json.dumps({tiny.IM_END: -1000, tiny.END_OF_TEXT: -1000})
+
+
+@pytest.fixture
+def generate(capsys, dense_folder):
+    base = ["generate", "--model", dense_folder, "--prompt", "hello", "--max-tokens", 24]
+    return lambda *flags: run_command(capsys, *base, *flags)
+
+
+@pytest.fixture
+def answer(generate):
+    return lambda *flags: json.loads(generate("--json", "--seed", 1, *flags).out)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The (prompt text, options) of each call that reaches the API."""
+    seen, real = [], api.stream_generate
+
+    def spy(model, tokenizer, prompt, *args, **options):
+        seen.append((tokenizer.decode(prompt), options))
+        return real(model, tokenizer, prompt, *args, **options)
+
+    monkeypatch.setattr(api, "stream_generate", spy)
+    return seen
+
+
+def test_text_goes_to_stdout_and_stats_to_stderr(generate, answer):
+    result = generate("--seed", 1)
+    assert (result.status, result.out) == (0, answer()["text"] + "\n")
+    assert "tokens/s" in result.err and "accepted" in result.err and "seed 1" in result.err
+
+
+def test_json(answer):
+    drafted, off = answer("--depth", 3), answer("--depth", "off")
+    assert list(drafted) == ["text", "tokens", "finish_reason", "stats"]
+    assert list(drafted["stats"]) == STATS.split()
+    assert drafted["tokens"] == off["tokens"]
+    assert len(drafted["stats"]["acceptance_by_position"]) == 3
+    empty = ("acceptance_rate", "acceptance_by_position", "drafter")
+    assert [off["stats"][name] for name in empty] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--seed", 2),
+        ("--temp", 0.1),
+        ("--top-p", 0.2),
+        ("--top-k", 2),
+        ("--min-p", 0.7),
+        ("--repetition-penalty", 9),
+        ("--presence-penalty", -9),
+        ("--frequency-penalty", -9),
+        ("--logit-bias", '{"5": 100}'),
+        ("--max-tokens", 3),
+        ("--system-prompt", "Be brief."),
+        ("--ignore-chat-template",),
+        ("--chat-template-config", '{"enable_thinking": false}'),
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_each_flag_changes_the_answer(answer, flags):
+    assert answer(*flags)["tokens"] != answer()["tokens"]
+
+
+def test_penalty_window(answer):
+    flags = ("--presence-penalty", -9, "--penalty-window")
+    assert answer(*flags, 1)["tokens"] != answer(*flags, 50)["tokens"]
+
+
+def test_stop_understands_escapes(answer, dense):
+    (newline,) = dense[1].encode("\n")
+    result = answer("--logit-bias", f'{{"{newline}": 100}}', "--stop", r"\n\n", "--stop", "other")
+    assert (result["text"], result["tokens"], result["finish_reason"]) == (
+        "",
+        [newline] * 2,
+        "stop",
+    )
+
+
+def test_sampling_defaults_follow_the_thinking_mode_then_the_config(
+    generate, calls, dense_folder, tmp_path
+):
+    generate()
+    generate("--chat-template-config", '{"enable_thinking": false}')
+    configured = shutil.copytree(dense_folder, tmp_path / "model")
+    (configured / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 7}')
+    generate("--model", configured, "--top-k", 9)
+    assert [(o["sampler"].filters, len(o["logits_processors"])) for _, o in calls] == [
+        (Filters(temp=1.0, top_p=0.95, top_k=20), 1),
+        (Filters(temp=0.7, top_p=0.8, top_k=20), 1),
+        (Filters(temp=0.5, top_k=9), 0),
+    ]
+
+
+def test_real_qwen_templates_tell_their_thinking_mode(
+    generate, calls, dense_folder, tmp_path, real_checkpoints
+):
+    folder = shutil.copytree(dense_folder, tmp_path / "model")
+    for template in sorted(real_checkpoints.glob("*/chat_template.jinja")):
+        tiny.write_tokenizer(folder, template.read_text())
+        for thinking in (True, False):
+            config = json.dumps({"enable_thinking": thinking})
+            result = generate("--model", folder, "-m", 1, "--chat-template-config", config)
+            assert result.status == 0 and "note:" not in result.err
+            assert calls[-1][1]["sampler"].filters.temp == (1.0 if thinking else 0.7)
+
+
+def test_template_options_reach_the_prompt_or_are_reported(generate, calls):
+    result = generate("--chat-template-config", '{"greeting": "Hi!", "colour": 1}')
+    assert calls[0][0].endswith("assistant\nHi!<think>\n")
+    assert "never reads 'colour'" in result.err and "greeting" not in result.err
+
+
+def test_flags_that_would_do_nothing_are_reported(generate):
+    err = generate("--temp", 0, "--top-k", 5, "--presence-penalty", 0, "--penalty-window", 5).err
+    assert "--top-k has no effect" in err and "--penalty-window has no effect" in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_from_stdin(generate, calls, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é\r\nb\r\n".encode(encoding))))
+    generate("--prompt", "-", "--ignore-chat-template")
+    assert calls[0][0] == "é\nb"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--prompt", " "), "prompt is empty"),
+        (("--prompt", "x" * 5000), "context holds 4,096"),
+        (("--temp", -1), "temp must be"),
+        (("--top-p", 2), "top_p must be"),
+        (("--top-k", "many"), "--top-k"),
+        (("--depth", 99), "depth must be"),
+        (("--max-tokens", 0), "--max-tokens"),
+        (("--logit-bias", '{"word": 1}'), "token ids"),
+        (("--chat-template-config", "{oops"), "not valid JSON"),
+        (("--chat-template-config", '{"tokenize": true}'), "not a template option"),
+        (("--ignore-chat-template", "--system-prompt", "x"), "need the chat template"),
+        (("--model", "/no/such/model"), "neither a path"),
+        (("--head", __file__), "not a safetensors file"),
+        (("--kv-bits", 4), "not supported: --kv-bits"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else "",
+)
+def test_bad_input(generate, flags, cause):
+    assert_clean_error(generate(*flags), cause)
+
+
+def test_control_characters_cannot_reach_a_terminal():
+    assert printable("a\x1b[2J\x9b\tb\r\n") == "a\\x1b[2J\\x9b\tb\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "agreed"), [("\n", True), ("Yes\n", True), ("n\n", False), ("", False)]
+)
+def test_a_large_download_is_confirmed(capsys, monkeypatch, reply, agreed):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(reply))
+    assert confirm_download("a/small", 10**8)
+    assert confirm_download("a/large", 5_980_000_000) is agreed
+    assert capsys.readouterr().err == "Download a/large (6.0 GB)? [Y/n] "
+
+
+def start_process(folder, *flags, **environment):
+    command = [sys.executable, "-m", "mlx_mtp", "generate", "--model", folder, "--prompt", "hi"]
+    return subprocess.Popen(
+        [*command, "--logit-bias", NO_END, *flags],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | environment,
+        # A background shell job starts with SIGINT ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def test_ctrl_c(dense_folder):
+    with start_process(dense_folder) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate()
+    assert (process.returncode, err.splitlines()[-1:]) == (130, [b"mlx-mtp: interrupted."])
+    assert b"Traceback" not in err
+
+
+def test_closed_pipe(dense_folder):
+    with start_process(dense_folder) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        err = process.stderr.read()
+    assert process.returncode == 141
+    assert err.endswith(b"output pipe was closed.\n") and b"Traceback" not in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cpu back end is for Linux")
+def test_with_no_compiler_it_falls_back_and_says_so(dense_folder, tmp_path):
+    bare = {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    with start_process(dense_folder, "--json", "-m", "4", **bare) as process:
+        out, err = process.communicate()
+    assert json.loads(out)["stats"]["kernels"] == "reference"
+    assert b"Using the reference kernels" in err and b"install g++" in err
+
+
+def test_the_default_model_drafts_with_the_shipped_head(capsys, smollm_folder):
+    flags = [] if sys.platform == "linux" else ["--model", smollm_folder]
+    prompt = "Write a Python function that counts the vowels in a string"
+    result = run_command(capsys, "generate", "--prompt", prompt, "-m", 80, "--json", *flags)
+    answer = json.loads(result.out)
+    assert "def " in answer["text"] and "note:" not in result.err
+    assert (
+        answer["stats"]["drafter"] == "mtp" and answer["stats"]["acceptance_by_position"][0] > 0.4
+    )

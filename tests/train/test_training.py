@@ -1,0 +1,175 @@
+import itertools
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_mtp import MTPError, load
+from mlx_mtp.checkpoints.head_files import build_head
+from mlx_mtp.drafters.mtp import MTPDrafter
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.train import selfplay, trainer
+from mlx_mtp.train.arithmetic import Arithmetic, arithmetic_for
+from mlx_mtp.train.objective import Objective, initial_parameters, unroll
+from mlx_mtp.train.user_data import examples_from, read_documents
+from mlx_mtp.train.workspace import Workspace
+from tests import tiny
+from tests.cli.running import assert_clean_error, run_command
+
+TEXTS = ["the quick brown fox jumps", "over the lazy dog, twice"]
+CHAT = [{"role": "user", "content": "é?"}, {"role": "assistant", "content": "Yes."}]
+
+
+@pytest.fixture(scope="module")
+def float_model(tmp_path_factory):
+    return load(tiny.write_official(tmp_path_factory.mktemp("float")), head=False)
+
+
+@pytest.fixture
+def train(capsys, dense_folder, tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"text": TEXTS[i % 2] * 3}) + "\n" for i in range(40)))
+    base = ["train-head", "--model", dense_folder, "--data", data]
+    return lambda name, *flags: run_command(capsys, *base, "--output", tmp_path / name, *flags)
+
+
+def test_training_sees_what_drafting_sees_at_each_step(float_model):
+    model, tokenizer = float_model
+    trunk, arithmetic = model.trunk, arithmetic_for(model.trunk.kernels)
+    examples = list(examples_from(trunk, tokenizer, TEXTS, skip=0))
+    parameters = initial_parameters(trunk, arithmetic)
+    outputs = unroll(trunk, arithmetic, parameters, examples, steps=3)
+
+    drafter = MTPDrafter(trunk, build_head(trunk, dict(parameters), "shifted", quantize_to=0))
+    example, at, cache = examples[1], 9, drafter.head.make_cache()
+    tokens, state = example.tokens[1 : at + 2], example.hidden[: at + 1].astype(mx.float32)
+    for step, output in enumerate(outputs):
+        state = drafter.run(tokens, state, Batch(trunk.kernels, [cache], [len(tokens)]))[-1:]
+        np.testing.assert_allclose(output[len(examples[0].hidden) + at], state[0], atol=1e-3)
+        tokens = example.tokens[at + step + 2 : at + step + 3]
+
+
+def test_fast_arithmetic_gives_stock_gradients(float_model):
+    trunk = float_model[0].trunk
+    examples, gradients = list(examples_from(trunk, float_model[1], TEXTS, skip=0)), []
+    for arithmetic in (arithmetic_for(trunk.kernels), Arithmetic(mx.matmul, mx.exp)):
+        objective, parameters = (
+            Objective(trunk, arithmetic, examples),
+            initial_parameters(trunk, arithmetic),
+        )
+        gradients.append(objective.gradients(parameters, examples, 3, np.random.default_rng(0))[0])
+    for name, stock in gradients[1].items():
+        assert mx.abs(gradients[0][name] - stock).max() < 1e-3 * mx.abs(stock).max()
+
+
+def test_product_of_large_transposed_matrices(float_model):
+    a, b = mx.random.normal((2, 401, 301)), mx.random.normal((2, 293, 401))
+    product = arithmetic_for(float_model[0].trunk.kernels).matmul(
+        a.swapaxes(1, 2), b.swapaxes(1, 2)
+    )
+    np.testing.assert_allclose(product, (np.array(b) @ np.array(a)).swapaxes(1, 2), atol=0.2)
+
+
+def test_self_made_examples_hold_the_trunks_states(float_model, monkeypatch):
+    monkeypatch.setattr(selfplay, "_AT_ONCE", 3)
+    model, tokenizer = float_model
+    for example in itertools.islice(selfplay.generate_examples(model.trunk, tokenizer, "0"), 3):
+        prompt = tokenizer.decode(example.tokens[: example.prompt_length].tolist())
+        assert prompt.startswith("<|im_start|>user\n") and prompt.endswith("assistant\n<think>\n")
+        batch = Batch.of_prompt(model.trunk.kernels, model.trunk.make_cache(), len(example.hidden))
+        expected = model.trunk(example.tokens[:-1], batch)
+        np.testing.assert_allclose(example.hidden.astype(mx.float32), expected, atol=0.05)
+
+
+def test_a_trained_head_learns_and_loads(train, tmp_path, dense_folder):
+    result = train("head.safetensors", "--epochs", 25, "--learning-rate", 0.02)
+    assert result.status == 0 and "Held-out acceptance" in result.out
+
+    model, tokenizer = load(dense_folder, head=tmp_path / "head.safetensors")
+    (example,) = examples_from(model.trunk, tokenizer, [TEXTS[0] * 3], skip=0)
+    hidden = example.hidden.astype(
+        model.trunk.kernels.embed(example.tokens, model.trunk.lm_head).dtype
+    )
+    batch = Batch(model.trunk.kernels, [model.drafter.head.make_cache()], [len(hidden)])
+    guesses = model.trunk.logits(model.drafter.run(example.tokens[1:], hidden, batch)).argmax(-1)
+    assert (guesses[:-1] == model.trunk.logits(hidden).argmax(-1)[1:]).mean() > 0.6
+
+
+def test_an_interrupted_run_resumes_to_the_same_head(train, tmp_path, monkeypatch):
+    train("whole.safetensors")
+    save, saved = Workspace.save_checkpoint, []
+
+    def save_then_interrupt(self, plan, updates, tensors):
+        save(self, plan, updates, tensors)
+        saved.append(updates)
+        if updates == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(Workspace, "save_checkpoint", save_then_interrupt)
+    result = train("resumed.safetensors")
+    assert result.status == 130 and "again to resume" in result.err
+    assert train("resumed.safetensors").status == 0
+    assert saved == [1, 2, 3, 4, 5, 6]
+    whole, resumed = (mx.load(str(tmp_path / f"{n}.safetensors")) for n in ("whole", "resumed"))
+    assert all(mx.array_equal(whole[key], resumed[key]) for key in whole)
+
+
+@pytest.mark.parametrize("family", ["moe", "qwen2"])
+def test_other_families_train_on_their_own_data(capsys, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(selfplay, "_AT_ONCE", 2)
+    folder, output = tmp_path / "model", tmp_path / "head.safetensors"
+    tiny.write_converted(folder, moe=True) if family == "moe" else tiny.write_llama(folder, family)
+    flags = ["--model", folder, "--output", output, "--tokens", 900, "--epochs", 1]
+    assert run_command(capsys, "train-head", *flags).status == 0
+    assert load(folder, head=output)[0].drafter is not None
+
+
+def test_unused_data_is_reported(train):
+    assert "first 500 tokens" in train("head.safetensors", "--tokens", 500, "--epochs", 1).err
+
+
+def test_bad_requests_lose_nothing(train, tmp_path):
+    (tmp_path / "mine.safetensors").write_text("precious")
+    assert_clean_error(train("mine.safetensors"), "exists and is not a trained head")
+    assert (tmp_path / "mine.safetensors").read_text() == "precious"
+    assert_clean_error(train("head.bin"), ".safetensors file")
+    assert_clean_error(train("a.safetensors", "--data", tmp_path / "absent"), "Cannot read")
+    assert_clean_error(train("a.safetensors", "--learning-rate", 0), "--learning-rate")
+    assert_clean_error(train("a.safetensors", "--tokens", 5), "too little data")
+    assert_clean_error(train("a.safetensors", "--seed", 1), "another seed")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"text": "a"}) + "\r\n\r\n" + json.dumps({"messages": CHAT}, ensure_ascii=False),
+        json.dumps([{"text": "a"}, {"messages": CHAT}], indent=2),
+        '{"Text": "a"}\n{"prompt": "é?", "completion": "Yes."}\n',
+        '{"text": "a"}\n{"messages": [{"Role": "User", "content": [{"text": "é?"}]}, '
+        '{"role": "assistant", "content": "Yes."}]}',
+    ],
+    ids=["crlf", "array", "pair", "parts"],
+)
+def test_data_as_people_save_it(tmp_path, content, encoding):
+    (tmp_path / "DATA.JSONL").write_bytes(content.encode(encoding))
+    assert read_documents(tmp_path / "DATA.JSONL") == ["a", CHAT]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\n\n", "is empty"),
+        (b'{"text": "a"}\n\n{"text": ', "line 3 is not valid JSON"),
+        (b'{"text": "a"}\n{"body": "b"}', "line 2 is not a record"),
+        (b'{"messages": [{"content": "b"}]}', "line 1 has a message"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "no byte-order mark"),
+    ],
+)
+def test_unreadable_data_is_named(tmp_path, content, cause):
+    (tmp_path / "data.jsonl").write_bytes(content)
+    with pytest.raises(MTPError, match=cause):
+        read_documents(tmp_path / "data.jsonl")
