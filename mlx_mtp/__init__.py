@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chat",
     "MTPError",
     "Response",
     "Stats",
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
         make_sampler,
         stream_generate,
     )
+    from mlx_mtp.chat.conversation import Chat
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, since importing mlx-lm takes seconds and `mlx-mtp --help` should not wait for it.
     if name in __all__:
-        return getattr(importlib.import_module("mlx_mtp.api"), name)
+        module = "mlx_mtp.chat.conversation" if name == "Chat" else "mlx_mtp.api"
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'mlx_mtp' has no attribute {name!r}")
 
 

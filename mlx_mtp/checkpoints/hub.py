@@ -11,6 +11,7 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS
 from mlx_mtp.checkpoints.tensors import weight_files
 from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.progress import download_bar
 
 # No *.py and no pickles: the code in a checkpoint is never fetched.
 MODEL_FILES = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "model*.safetensors")
@@ -54,7 +55,7 @@ def download(
     confirm: ConfirmDownload | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Fetch the files that match `patterns`, with the hub client's own progress bars."""
+    """Fetch the files that match `patterns`, with the hub client's progress bars unless watched."""
     with _explained(repo, revision):
         if confirm is not None:
             with disable_progress_bars():
@@ -90,6 +91,7 @@ def _snapshot(
             revision=revision,
             allow_patterns=list(patterns),
             local_files_only=local_files_only,
+            tqdm_class=download_bar(repo),
         )
     )
 

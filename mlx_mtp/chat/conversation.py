@@ -1,0 +1,185 @@
+"""A conversation with a model: its template, its history and its thinking."""
+
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlx_mtp.api import stream_generate
+from mlx_mtp.chat import templates
+from mlx_mtp.chat.sampling import sampling_options
+from mlx_mtp.chat.thinking import ThinkingSplitter
+from mlx_mtp.checkpoints.loader import Model
+from mlx_mtp.engine.sampling import Sampler
+from mlx_mtp.engine.stream import Response
+from mlx_mtp.errors import MTPError, refuse_unknown
+
+Message = dict[str, str]
+# These belong to one call, so a replay does not inherit them.
+_NOT_REPLAYED = ("cancel", "prompt_progress_callback")
+
+
+@dataclass(kw_only=True)
+class ChatResponse(Response):
+    """One token. `text` is as the model wrote it; the other two split it and drop the tags."""
+
+    reasoning: str
+    content: str
+
+
+Responses = Generator[ChatResponse, None, None]
+
+
+@dataclass(frozen=True)
+class _Request:
+    prompt: list[int]
+    opens_thinking: bool
+    options: dict[str, Any]
+
+
+class Chat:
+    """`system` and `template_options` may be changed between answers. Use it from one thread."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Any,
+        system: str | None = None,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **unsupported: object,
+    ) -> None:
+        refuse_unknown("Chat", unsupported)
+        if not isinstance(model, Model):
+            raise MTPError("The model must come from mlx_mtp.load, not from mlx_lm.load.")
+        if not isinstance(tokenizer, TokenizerWrapper):
+            tokenizer = TokenizerWrapper(tokenizer)
+        if not tokenizer.has_chat_template:
+            raise MTPError(
+                f"{model.name} has no chat template. Use its instruct version, or `generate`."
+            )
+        self.system = system
+        self.template_options = dict(template_options or {})
+        self._model, self._tokenizer = model, tokenizer
+        self._messages: list[Message] = []
+        self._last: _Request | None = None
+        self._unfinished: Responses | None = None
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """A copy of the history, without the system prompt. Assign to it to resume a chat."""
+        return tuple(dict(message) for message in self._messages)
+
+    @messages.setter
+    def messages(self, messages: Iterable[Mapping[str, str]]) -> None:
+        self._rewrite([_checked(message) for message in messages])
+
+    def send(self, text: str, **options: Any) -> Responses:
+        """Answer `text`, with `stream_generate`'s options. History grows as the answer is read."""
+        if not isinstance(text, str) or not text.strip():
+            raise MTPError("The message is empty or not a string. Send some text.")
+        return self._answer([*self._messages, {"role": "user", "content": text}], options)
+
+    def regenerate(self, **options: Any) -> Responses:
+        """Replace the last answer. The seed is fresh, unless a `sampler` brings its own."""
+        return self._answer(self._messages[: self._last_question() + 1], options)
+
+    def undo(self) -> str:
+        """Remove the last user message and its answer, and return that message's text."""
+        index = self._last_question()
+        text = self._messages[index]["content"]
+        self._rewrite(self._messages[:index])
+        return text
+
+    def replay(self, **changes: Any) -> Responses:
+        """Write the last answer again from the same prompt, seed and cache. History stays as is."""
+        if self._last is None:
+            raise MTPError("There is no answer to replay. Send a message first.")
+        return self._stream(replace(self._last, options=self._last.options | changes))
+
+    def default_sampling(self) -> dict[str, float]:
+        """What an answer uses unless told otherwise. It depends on whether thinking is on."""
+        rendered = self._render([{"role": "user", "content": "Hello"}])
+        return self._model.default_sampling(templates.opens_thinking(self._tokenizer, rendered))
+
+    def _generate(self, request: _Request) -> Generator[Response, None, None]:
+        """Each answer starts from an empty cache, which is what lets a replay match it."""
+        return stream_generate(self._model, self._tokenizer, request.prompt, **request.options)
+
+    def _answer(self, asked: list[Message], options: dict[str, Any]) -> Responses:
+        rendered = self._render(asked)
+        thinks = templates.opens_thinking(self._tokenizer, rendered)
+        defaults = {"max_tokens": -1, **sampling_options(self._model.default_sampling(thinks))}
+        prompt = templates.encode_rendered(self._tokenizer, rendered)
+        request = _Request(prompt, thinks, defaults | options)
+        responses = self._stream(request)  # raises for a bad option before history changes
+        self._abandon_answer()
+        self._unfinished = self._record(asked, request, responses)
+        return self._unfinished
+
+    def _record(self, asked: list[Message], request: _Request, responses: Responses) -> Responses:
+        answer = {"role": "assistant", "content": ""}
+        if self._tokenizer.has_thinking:
+            # Even when empty: without it, Qwen's templates cut the content at any "</think>".
+            answer["reasoning_content"] = ""
+        self._messages, self._last = [*asked, answer], None
+        with closing(responses):
+            for response in responses:
+                self._last = self._last or _repeatable(request, response.stats.seed)
+                answer["content"] += response.content
+                if response.reasoning:
+                    answer["reasoning_content"] += response.reasoning
+                yield response
+
+    def _stream(self, request: _Request) -> Responses:
+        tokenizer = self._tokenizer
+        tags = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
+        return _split(self._generate(request), ThinkingSplitter(tags, request.opens_thinking))
+
+    def _render(self, messages: list[Message]) -> str:
+        if not isinstance(self.system, str | None):
+            raise MTPError("system must be a string, or None for the template's own.")
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return templates.render(self._tokenizer, system + messages, self.template_options)
+
+    def _last_question(self) -> int:
+        for index in reversed(range(len(self._messages))):
+            if self._messages[index]["role"] == "user":
+                return index
+        raise MTPError("The chat has no message yet. Send one first.")
+
+    def _rewrite(self, messages: list[Message]) -> None:
+        self._abandon_answer()
+        self._messages, self._last = messages, None
+
+    def _abandon_answer(self) -> None:
+        if self._unfinished is not None:
+            self._unfinished.close()
+            self._unfinished = None
+
+
+def _split(responses: Generator[Response, None, None], splitter: ThinkingSplitter) -> Responses:
+    with closing(responses):
+        for response in responses:
+            parts = splitter.push(response.text, is_last=response.finish_reason is not None)
+            yield ChatResponse(**vars(response), reasoning=parts.reasoning, content=parts.content)
+
+
+def _repeatable(request: _Request, seed: int | None) -> _Request:
+    options = {name: value for name, value in request.options.items() if name not in _NOT_REPLAYED}
+    if isinstance(options["sampler"], Sampler):
+        options["sampler"] = replace(options["sampler"], seed=seed)
+    return replace(request, options=options)
+
+
+def _checked(message: Mapping[str, str]) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
+        raise MTPError('Each message must be a dict with a "role" and a string as its "content".')
+    if message.get("role") not in ("user", "assistant"):
+        raise MTPError(
+            f'A message\'s role must be "user" or "assistant", not {message.get("role")!r}. '
+            "A system prompt goes in `system`."
+        )
+    return dict(message)
