@@ -27,7 +27,7 @@ class WiredMemory:
     """The limit is the process's, so overlapping answers share one raise and one restore."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may end an answer at any moment
         self._users = 0
         self._previous = 0
 
@@ -39,20 +39,23 @@ class WiredMemory:
             return
         with self._lock:
             if self._users == 0:
-                self._previous = _set_limit(limit)
+                mx.synchronize()  # the limit must not change under work in flight
+                self._previous = mx.set_wired_limit(limit)
             self._users += 1
         try:
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    _set_limit(self._previous)
+            try:
+                # Streams belong to threads, so the last answer out cannot wait for the others'.
+                mx.synchronize()
+            finally:
+                self._release()
 
-
-def _set_limit(limit: int) -> int:
-    mx.synchronize()  # the limit must not change under work in flight
-    return mx.set_wired_limit(limit)
+    def _release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                mx.set_wired_limit(self._previous)
 
 
 wired_memory = WiredMemory()

@@ -2,6 +2,8 @@
 
 import sys
 
+import mlx.core as mx
+
 from mlx_mtp.errors import MTPError, notify
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.reference import ReferenceKernels
@@ -13,13 +15,32 @@ def select_kernels(choice: str = "auto") -> Kernels:
         return ReferenceKernels()
     if choice == "cpu":
         return _cpu_kernels()
+    if choice == "metal":
+        return _metal_kernels(insist=True)
     if choice != "auto":
-        raise MTPError(f"Unknown kernels {choice!r}. Choose auto, cpu or reference.")
+        raise MTPError(f"Unknown kernels {choice!r}. Choose auto, metal, cpu or reference.")
+    if _uses_metal():
+        return _metal_kernels(insist=False)
     try:
         return _cpu_kernels()
     except MTPError as error:
         notify(f"Using the reference kernels, which are much slower and not exact. {error}")
         return ReferenceKernels()
+
+
+def _uses_metal() -> bool:
+    return mx.metal.is_available() and mx.default_device() == mx.gpu
+
+
+def _metal_kernels(insist: bool) -> Kernels:
+    if not _uses_metal():
+        raise MTPError(
+            "The metal kernels need an Apple Silicon Mac, with the GPU as MLX's default device. "
+            "Use --kernels auto."
+        )
+    from mlx_mtp.kernels.gpu.backend import MetalKernels
+
+    return MetalKernels(insist)
 
 
 def _cpu_kernels() -> Kernels:

@@ -1,0 +1,61 @@
+"""Launches the gated-delta kernels."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_mtp.metal.library import SIMD_WIDTH, Library, Source, ceil_div, floats
+
+_THREADS = 256
+_VALUES_AT_ONCE = 32
+
+_SCAN = Source(
+    "delta_scan",
+    "x window memory taps a_log dt_bias",
+    "answers new_window new_memory",
+    ("convolution",),
+)
+_NORM = Source("delta_norm", "answers x gain eps", "y")
+
+
+class DeltaLayer(NamedTuple):
+    """`taps` is the convolution, [taps, channels]. `gain` and `eps` are the output norm's."""
+
+    taps: mx.array
+    a_log: mx.array
+    dt_bias: mx.array
+    gain: mx.array
+    eps: float
+
+
+def handles(key_dim: int, taps: int) -> bool:
+    return key_dim % 4 == 0 and 8 <= key_dim <= 512 and taps > 1
+
+
+def gated_delta(
+    library: Library, x: mx.array, layer: DeltaLayer, window: mx.array, memory: mx.array
+) -> tuple[mx.array, mx.array, mx.array]:
+    """The output, window and memory after the rows `x`.
+
+    The norm is a launch of its own, so a replay that drops the output never runs it.
+    """
+    rows = x.shape[0]
+    heads, value_dim, key_dim = memory.shape
+    template = [("T", x.dtype)]
+    answers, window, memory = library[_SCAN](
+        inputs=[x, window, memory, layer.taps, layer.a_log, layer.dt_bias],
+        template=[*template, ("KEY_DIM", key_dim)],
+        output_shapes=[(rows, heads, value_dim), window.shape, memory.shape],
+        output_dtypes=[mx.float32, x.dtype, mx.float32],
+        grid=(ceil_div(value_dim, _VALUES_AT_ONCE) * _THREADS, heads, 1),
+        threadgroup=(_THREADS, 1, 1),
+    )
+    (y,) = library[_NORM](
+        inputs=[answers, x, layer.gain, floats(layer.eps)],
+        template=template,
+        output_shapes=[(rows, heads * value_dim)],
+        output_dtypes=[x.dtype],
+        grid=(SIMD_WIDTH, heads, rows),
+        threadgroup=(SIMD_WIDTH, 1, 1),
+    )
+    return y, window, memory

@@ -1,0 +1,92 @@
+"""Puts any back end through the Metal check afresh, for a report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_mtp.kernels.gpu.backend import MetalKernels
+from mlx_mtp.kernels.gpu.findings import Examiner, Findings
+from mlx_mtp.kernels.gpu.notices import fallback_notices
+from mlx_mtp.kernels.gpu.operation import STOCK, Arrays, Operation, State, Variant
+from mlx_mtp.kernels.gpu.plan import (
+    INEXACT,
+    Choice,
+    Plan,
+    first_choice,
+    keep_pace,
+    name_of,
+    round_seconds,
+)
+from mlx_mtp.kernels.gpu.timing import Stopwatch
+from mlx_mtp.kernels.interface import Kernels, Packed
+from mlx_mtp.kernels.operands import Matrix
+
+_GPU_ROWS = (1, 2, 3, 4, 5, 8)
+# Stock MLX is slow on a CPU, and the cpu kernels round a matmul's inputs to 8 bits.
+_CPU_EXAMINER = Examiner(
+    Stopwatch(chain=1, less_overhead=False), row_counts=(1, 2, 5, 8), tolerance=0.08
+)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the check found, and what the back end would make of it."""
+
+    row_counts: Sequence[int]
+    found: dict[Operation, Findings]
+    plan: Plan
+    name: str
+    exact: bool
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> int:
+        return sum(bool(f.failure) for findings in self.found.values() for f in findings.values())
+
+    def chosen_seconds(self, rows: int) -> float:
+        return round_seconds(self.plan, self.found, rows)
+
+    def stock_seconds(self, rows: int) -> float:
+        return round_seconds(dict.fromkeys(self.plan, INEXACT), self.found, rows)
+
+
+def survey(kernels: Kernels, operations: Sequence[Operation], keep: bool) -> Survey:
+    """With `keep`, the findings replace those that the `metal` back end has on disk."""
+    if isinstance(kernels, MetalKernels):
+        return _survey_metal(kernels, operations, keep)
+    examiner = Examiner(row_counts=_GPU_ROWS) if mx.default_device() == mx.gpu else _CPU_EXAMINER
+    own = [] if kernels.name == "reference" else [kernels.name]
+    found = examiner.examine(
+        {op: {name: _through(kernels, op) for name in own} | {STOCK: op.stock} for op in operations}
+    )
+    plan = dict.fromkeys(found, Choice(kernels.name, kernels.name) if own else INEXACT)
+    passed = not any(findings[name].failure for findings in found.values() for name in own)
+    return Survey(examiner.row_counts, found, plan, kernels.name, kernels.exact and passed)
+
+
+def _survey_metal(kernels: MetalKernels, operations: Sequence[Operation], keep: bool) -> Survey:
+    examiner = Examiner(kernels.checker.examiner.stopwatch, _GPU_ROWS)
+    found = examiner.examine({op: op.variants(kernels.library) for op in operations})
+    if keep:
+        kernels.checker.store.add(found)
+    plan = {operation: first_choice(operation, findings) for operation, findings in found.items()}
+    if not kernels.insist:
+        plan = keep_pace(plan, found)
+    exact = all(choice.exact for choice in plan.values())
+    return Survey(_GPU_ROWS, found, plan, name_of(plan), exact, fallback_notices(plan, found))
+
+
+def _through(kernels: Kernels, operation: Operation) -> Variant:
+    packed: dict[int, Packed] = {}
+
+    def pack_once(matrix: Matrix) -> Packed:
+        if id(matrix) not in packed:
+            packed[id(matrix)] = kernels.pack(matrix)
+        return packed[id(matrix)]
+
+    def run(operand: Any, inputs: Arrays, state: State) -> tuple[Arrays, State]:
+        return operation.through(kernels, operation.packed(operand, pack_once), inputs, state)
+
+    return run

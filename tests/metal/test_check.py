@@ -1,0 +1,124 @@
+"""The load-time check: its rehearsal, its stopwatch, and what it keeps on disk."""
+
+import functools
+import itertools
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from mlx_mtp.kernels.gpu import store
+from mlx_mtp.kernels.gpu.backend import MetalKernels
+from mlx_mtp.kernels.gpu.check import Trial
+from mlx_mtp.kernels.gpu.checker import Checker
+from mlx_mtp.kernels.gpu.findings import Examiner
+from mlx_mtp.kernels.gpu.own_operations import Matmul, Product
+from mlx_mtp.kernels.gpu.timing import Stopwatch
+from mlx_mtp.metal import library
+from tests import tiny
+from tests.kernels.test_conformance import normal, random_matrix
+from tests.metal.device import QUICK, checked_kernels, editing, unchecked_kernels
+
+
+def is_checked_at_load(factory=QUICK, outputs=16):
+    timings = []
+    kernels = checked_kernels(factory, cost=lambda *call: timings.append(call) or 1.0)
+    matrix = random_matrix((outputs, 128), 4, 64, mx.bfloat16)
+    kernels.prepare(lambda: kernels.matmul(normal(1, 128, dtype=mx.bfloat16), matrix))
+    return bool(timings)
+
+
+def test_a_size_is_checked_once():
+    assert [is_checked_at_load(outputs=n) for n in (16, 16, 24, 16)] == [True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (mx, "device_info", lambda: {"device_name": "Apple Paravirtual device"}),
+        (mx, "__version__", "0.32.99"),
+        (store.platform, "version", lambda: "another build"),
+    ],
+    ids=["chip", "mlx", "os"],
+)
+def test_another_chip_os_or_mlx_checks_again(monkeypatch, owner, name, value):
+    is_checked_at_load()
+    monkeypatch.setattr(owner, name, value)
+    assert is_checked_at_load()
+
+
+def test_a_change_to_a_kernels_source_checks_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "FOLDER", shutil.copytree(library.FOLDER, tmp_path / "metal"))
+    assert [is_checked_at_load(), is_checked_at_load()] == [True, False]
+    with (library.FOLDER / "include" / "convolution.metal").open("a") as file:
+        file.write("\n")
+    assert is_checked_at_load()
+
+
+@pytest.mark.parametrize("text", ["", "[1]", '{"a": {"b": {"c": 1}}}', '{"a": 1}'])
+def test_a_damaged_file_checks_again(text):
+    is_checked_at_load()
+    store.Store().path.write_text(text)
+    assert [is_checked_at_load(), is_checked_at_load()] == [True, False]
+
+
+def test_a_folder_that_cannot_be_written_is_reported(tmp_path, notices):
+    (tmp_path / "cache").write_text("a file in the way")
+    assert is_checked_at_load()
+    assert "Cannot save the kernel check" in notices()
+
+
+def test_a_wrong_kernel_is_remembered_and_reported_at_every_load(notices):
+    wrong = editing("matmul_scalar", "finish_pair(total,", "finish_pair(total * 1.2f,")
+    assert [is_checked_at_load(wrong), is_checked_at_load(wrong)] == [True, False]
+    assert notices().count("gives wrong results") == 2
+
+
+def test_a_kernel_that_raised_is_tried_again():
+    broken = editing("matmul_matrix", "finish_pair(total,", "no_such_function(total,")
+    assert [is_checked_at_load(broken), is_checked_at_load()] == [True, True]
+
+
+def test_the_check_leaves_the_seeded_generator_alone():
+    kernels, matrix = checked_kernels(), random_matrix((16, 128), 4, 64, mx.bfloat16)
+    mx.random.seed(1)
+    expected = mx.random.uniform().item()
+    mx.random.seed(1)
+    kernels.prepare(lambda: kernels.matmul(mx.ones((1, 128), mx.bfloat16), matrix))
+    assert mx.random.uniform().item() == expected
+
+
+def test_a_rehearsal_launches_and_submits_nothing(dense_folder, load_with):
+    calls = []
+    kernels = unchecked_kernels(lambda **definition: calls.append(definition))
+    kernels.prepare(lambda: calls.append(kernels.layers_per_submit))
+    load_with(dense_folder, kernels)
+    assert (calls, kernels.layers_per_submit) == ([0], 4)
+
+
+def test_the_stopwatch_takes_the_best_turn_less_the_overhead_over_different_matrices():
+    products = [Product(random_matrix((8, 64), 4, 64, mx.float32), False, mx.float32) for _ in "ab"]
+    operation, used = Matmul(products[0], [normal(1, 64)]), []
+    operation.operands.append(products[1])
+
+    def variant(operand, inputs, state):
+        used.append((operand is products[1], len(inputs[0])))
+        return operation.stock(operand, inputs, state)
+
+    # In each turn an idle chain is timed, and then the variant's.
+    readings = iter([0, 3, 0, 90, 0, 2, 0, 42])
+    stopwatch = Stopwatch(lambda: next(readings), chain=4, repeats=2)
+    assert stopwatch.seconds(Trial(operation), {"it": variant}, 5) == {"it": (42 - 2) / 4}
+    assert used == [(False, 5), (True, 5)] * 4
+
+
+def test_the_stopwatch_can_chain_every_operation_of_a_model(tmp_path, load_with, notices):
+    clock = functools.partial(next, itertools.count())
+    checker = Checker(Examiner(Stopwatch(clock, chain=2, repeats=1, less_overhead=False)))
+    load_with(
+        tiny.write_converted(tmp_path, moe=True), MetalKernels(factory=QUICK, checker=checker)
+    )
+    findings = [found for variants in store.Store().read().values() for found in variants.values()]
+    assert len(findings) > 40
+    assert all(found.seconds == {1: 0.5, 5: 0.5} for found in findings)
+    assert notices() == ""

@@ -1,0 +1,191 @@
+"""A kernel that does not build, is wrong or is slow never runs, and the user hears of it."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_mtp import MTPError
+from mlx_mtp.kernels.gpu.operation import STOCK, STOCK_BY_ROW, DecodeReference
+from mlx_mtp.kernels.operands import Matrix
+from mlx_mtp.kernels.reference import ReferenceKernels
+from tests.kernels import definitions
+from tests.kernels.test_conformance import (
+    assert_close,
+    attention_spec,
+    normal,
+    random_matrix,
+    random_norm,
+    random_qkv,
+    span_after,
+)
+from tests.metal.device import QUICK, checked_kernels, editing
+from tests.scripted import bits, run, tokens_of
+
+FINISH = "finish_pair(total,"
+BROKEN_MATMULS = editing("matmul", FINISH, "no_such_function(total,")
+
+
+def watching(factory, launched):
+    def make(**definition):
+        kernel = factory(**definition)
+
+        def launch(**call):
+            launched.add(definition["name"].split("_")[2])
+            return kernel(**call)
+
+        return launch
+
+    return make
+
+
+def prepare_one_layer(factory=QUICK, matrix=None, **options):
+    """The back end after a load, and which of our matmuls then run. The results must be right."""
+    launched = set()
+    kernels = checked_kernels(watching(factory, launched), **options)
+    matrix = matrix or random_matrix((32, 256), 4, 64, mx.bfloat16)
+    x, norm = normal(5, 256, dtype=mx.bfloat16), random_norm(256, mx.bfloat16)
+
+    def layer(rows):
+        return kernels.matmul(rows, matrix, norm=norm, dtype=mx.float32)
+
+    kernels.prepare(lambda: layer(x[:1]))
+    launched.clear()
+    together, apart = layer(x), mx.concatenate([layer(row[None]) for row in x])
+    assert_close(together, definitions.wide(ReferenceKernels().matmul(x, matrix, norm=norm)), 0.08)
+    assert np.array_equal(bits(together), bits(apart)) or not kernels.exact
+    return kernels, launched
+
+
+def costs(own_matmul=1.0, by_row=1.0):
+    """Stock takes 1. The scalar matmul wins at one row and loses at five."""
+
+    def cost(operation, variant, rows):
+        if operation != "matmul":
+            return 0.0
+        if variant == "scalar":
+            return own_matmul * (0.9 if rows == 1 else 1.1)
+        return {STOCK: 1.0, STOCK_BY_ROW: by_row}.get(variant, own_matmul)
+
+    return cost
+
+
+def test_sound_kernels_run_without_a_notice(notices):
+    kernels, launched = prepare_one_layer(cost=costs(own_matmul=1.19))
+    assert (kernels.name, kernels.exact, notices()) == ("metal", True, "")
+    assert launched == {"scalar", "matrix"}
+
+
+@pytest.mark.parametrize(
+    ("planted", "survivor", "cause"),
+    [
+        (("matmul_matrix", FINISH, "no_such_function(total,"), "scalar", "does not build"),
+        (("matmul_scalar", FINISH, "finish_pair(total * 1.2f,"), "matrix", "wrong results"),
+        (
+            ("matmul_matrix", FINISH, "finish_pair(total * (rows == 5 ? 1.000001f : 1.0f),"),
+            "scalar",
+            "changes its bits with the row count",
+        ),
+    ],
+    ids=["compile error", "wrong", "last bit at five rows"],
+)
+def test_a_bad_variant_gives_way_to_another(notices, planted, survivor, cause):
+    kernels, launched = prepare_one_layer(editing(*planted), cost=costs())
+    assert (kernels.name, kernels.exact, launched) == ("metal", True, {survivor})
+    (notice,) = notices().splitlines()
+    assert cause in notice
+    assert "A variant that passed runs instead" in notice
+
+
+def test_twins_with_different_bits_are_never_mixed(notices):
+    off_by_a_bit = editing("matmul_scalar", FINISH, "finish_pair(total * 1.000001f,")
+    kernels, launched = prepare_one_layer(off_by_a_bit, cost=costs())
+    assert kernels.exact
+    assert len(launched) == 1
+    assert "differ in their bits" in notices()
+
+
+@pytest.mark.parametrize(("by_row", "exact"), [(1.1, True), (5.0, False)])
+@pytest.mark.parametrize(
+    ("factory", "own_matmul", "cause"),
+    [(BROKEN_MATMULS, 1.0, "no_such_function"), (QUICK, 1.5, "over 20% slower")],
+    ids=["compile error", "slow"],
+)
+def test_stock_takes_over_and_stays_exact_if_it_can(
+    notices, factory, own_matmul, cause, by_row, exact
+):
+    kernels, launched = prepare_one_layer(factory, cost=costs(own_matmul, by_row))
+    assert (kernels.name, kernels.exact, launched) == ("metal (stock matmul)", exact, set())
+    (notice,) = notices().splitlines()
+    assert cause in notice
+    assert ("row by row" if exact else "tokens may vary with depth") in notice
+
+
+def test_a_slow_kernel_stays_if_the_round_hardly_feels_it(notices):
+    def cost(operation, variant, rows):
+        return 20.0 if operation == "rms_norm" else costs(own_matmul=3.0)(operation, variant, rows)
+
+    kernels, _ = prepare_one_layer(cost=cost)
+    assert (kernels.name, notices()) == ("metal", "")
+
+
+def test_insisting_keeps_a_slow_kernel():
+    kernels, launched = prepare_one_layer(insist=True, cost=costs(own_matmul=9.0))
+    assert (kernels.name, launched) == ("metal", {"scalar", "matrix"})
+
+
+def test_insisting_refuses_a_broken_kernel():
+    with pytest.raises(MTPError, match=r"matmul 32x256 .* does not build .* --kernels auto"):
+        prepare_one_layer(BROKEN_MATMULS, insist=True)
+
+
+def test_a_format_with_no_kernel_uses_stock_with_one_notice(notices):
+    codes, scales = mx.quantize(normal(32, 256, dtype=mx.bfloat16), mode="mxfp4")
+    kernels, launched = prepare_one_layer(matrix=Matrix(codes, scales, None, 4, 32, "mxfp4"))
+    kernels.matmul(normal(2, 256), Matrix(codes[:8], scales[:8], None, 4, 32, "mxfp4"))
+    assert (kernels.name, kernels.exact, launched) == ("metal (stock matmul)", True, set())
+    (notice,) = notices().splitlines()
+    assert "do not cover mxfp4 weights" in notice
+
+
+def test_a_stock_op_that_is_not_invariant_runs_row_by_row(monkeypatch, notices):
+    def swayed_by_rows(self, x, norm):
+        # Too little for bfloat16 to show.
+        return ReferenceKernels().rms_norm(x, norm) * (1.000001 if len(x) > 3 else 1.0)
+
+    monkeypatch.setattr(DecodeReference, "rms_norm", swayed_by_rows)
+    kernels, _ = prepare_one_layer()
+    assert (kernels.name, kernels.exact) == ("metal (stock rms_norm)", True)
+    assert "MLX's rms_norm kernel changes its bits" in notices()
+
+
+def test_a_size_that_was_not_rehearsed_is_checked_before_it_runs(notices):
+    kernels = checked_kernels(editing("attention_merge", "sum / total", "sum"))
+    spec = attention_spec(64, 1, 1, mx.float32)
+    qkv, past = random_qkv(3, spec, mx.float32), [normal(1, 9, 64), normal(1, 9, 64)]
+    y, _ = kernels.attention(qkv, spec, [span_after(past, 3)])
+    assert_close(y, definitions.attention(qkv, spec, *past)[0], 1e-4)
+    assert "attention kernel gives wrong results" in notices()
+
+
+def test_running_out_of_memory_in_the_check_does_not_stop_the_load(notices):
+    def cost(operation, variant, rows):
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+
+    kernels, launched = prepare_one_layer(cost=cost)
+    assert (kernels.exact, launched) == (True, set())
+    assert "Insufficient Memory" in notices()
+
+
+def test_with_no_kernel_building_a_model_still_answers(dense_folder, load_with, notices):
+    def refusing(**definition):
+        def launch(**call):
+            raise RuntimeError("Unable to build metal library from source\nx:1:1: error: refused")
+
+        return launch
+
+    model, tokenizer = load_with(dense_folder, checked_kernels(refusing))
+    off, drafted = (run(model, tokenizer, [1, 2, 3], 6, depth=depth) for depth in (0, 3))
+    assert tokens_of(drafted) == tokens_of(off)
+    stats = drafted[-1].stats
+    assert (stats.kernels, stats.exact) == ("metal (stock attention, gated_delta, matmul)", True)
+    assert [line.count("error: refused") for line in notices().splitlines()] == [1, 1, 1]
