@@ -1,0 +1,50 @@
+"""Check and time the kernels on this machine, and print a report to paste into a bug."""
+
+import argparse
+
+from mlx_mtp.cli.terminal import confirm_download, is_interactive, printable
+from mlx_mtp.errors import MTPError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", help="check at this model's sizes (default: random layers, with no download)")
+    add("--head", help="the MTP head's file, folder or hub id (default: found by itself)")
+    add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
+    add("--yes", "-y", action="store_true", help="do not ask before a large download")
+
+
+def run(args: argparse.Namespace) -> int:
+    """The status is 1 if any check failed."""
+    from mlx_mtp.checkpoints.loader import load_model
+    from mlx_mtp.cli import doctor_report, doctor_subjects
+    from mlx_mtp.engine.device import wired_memory
+    from mlx_mtp.kernels.gpu.survey import survey
+    from mlx_mtp.kernels.select import select_kernels
+
+    if args.head is not None and args.model is None:
+        raise MTPError("--head needs the model that it belongs to. Add --model.")
+    kernels = select_kernels(args.kernels)
+    # First, so that it is on the screen even if a kernel takes the process down.
+    _show(doctor_report.machine_lines(kernels))
+
+    if args.model is None:
+        subject, operations = doctor_subjects.of_random_layers()
+    else:
+        # The reference keeps MLX's layout, which every back end can start from.
+        model, _ = load_model(
+            args.model,
+            head=True if args.head is None else args.head,
+            kernels="reference",
+            confirm=confirm_download if is_interactive() and not args.yes else None,
+        )
+        subject, operations = model.name, doctor_subjects.of_model(model)
+
+    with wired_memory.raised():
+        result = survey(kernels, operations, keep=args.model is not None)
+    _show(doctor_report.survey_lines(subject, result))
+    return 1 if result.failures else 0
+
+
+def _show(lines: list[str]) -> None:
+    print(printable("\n".join(lines)), flush=True)
