@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import abc
 from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import Any
 
 import mlx.core as mx
@@ -12,7 +13,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_mtp.chat.templates import encode
 from mlx_mtp.checkpoints.loader import Model, load_model
-from mlx_mtp.engine.depth import resolve_depth
+from mlx_mtp.drafters.interface import Drafter
+from mlx_mtp.engine.depth import Depth, parse_depth, parse_max_depth
+from mlx_mtp.engine.policy import DepthPolicy
 from mlx_mtp.engine.sampling import (
     Chooser,
     ForeignSampler,
@@ -79,7 +82,8 @@ def stream_generate(
     *,
     sampler: Sampler | ForeignSampler | None = None,
     logits_processors: abc.Sequence[LogitsProcessor] | None = None,
-    depth: int | str = "auto",
+    depth: Depth = "auto",
+    max_depth: int | None = None,
     stop: str | abc.Sequence[str] | None = None,
     cancel: threading.Event | None = None,
     prefill_step_size: int | None = None,
@@ -88,8 +92,9 @@ def stream_generate(
 ) -> Generator[Response, None, None]:
     """Yield one response for each token. `max_tokens=-1` runs until the model stops.
 
-    `depth` is "auto", "off" or 0 to 15, and never changes the tokens. Logits processors also see
-    drafts that are then rejected, so one that keeps state needs depth 0.
+    `depth` is "auto", "off", 0 to 15, or a function that gives one of those before each round. It
+    never changes the tokens. `max_depth` caps "auto". Logits processors also see drafts that are
+    then rejected, so one that keeps state needs depth 0.
     """
     refuse_unknown("stream_generate", unsupported)
     if not isinstance(model, Model):
@@ -109,12 +114,12 @@ def stream_generate(
     limit = room if max_tokens == -1 else min(max_tokens, room)
     text = TextStream(tokenizer, limit, _stop_strings(stop), cancel)
     chooser = Chooser(trunk.kernels, sampler, _processors(logits_processors, trunk.vocab_size))
-    drafts = resolve_depth(depth, model.drafter is not None)
-    drafter = model.drafter if drafts else None
-    sequence = Sequence(tokens, trunk.make_cache(), drafter, drafts, chooser, text)
+    policy = DepthPolicy(depth, model.experience, parse_max_depth(max_depth, depth))
+    drafter = _drafter_for(model, depth)
+    sequence = Sequence(tokens, trunk.make_cache(), drafter, policy, chooser, text)
 
     responses = stream_answer(trunk, drafter, sequence, prefill_step_size, prompt_progress_callback)
-    return responses if limit == max_tokens else _reporting_full_context(responses)
+    return _finishing(responses, model, is_bound_by_context=limit != max_tokens)
 
 
 def generate(
@@ -175,10 +180,21 @@ def _processors(
     return list(processors or ())
 
 
-def _reporting_full_context(
-    responses: Generator[Response, None, None],
+def _drafter_for(model: Model, depth: Depth) -> Drafter | None:
+    """None at a fixed depth of 0, which then costs nothing for having a head."""
+    wanted = parse_depth(depth() if callable(depth) else depth)
+    if wanted and model.drafter is None:
+        notify(f"Depth {wanted} needs an MTP head and none is loaded, so this runs at depth 0.")
+    return None if wanted == 0 and not callable(depth) else model.drafter
+
+
+def _finishing(
+    responses: Generator[Response, None, None], model: Model, is_bound_by_context: bool
 ) -> Generator[Response, None, None]:
-    for response in responses:
-        if response.finish_reason == "length":
-            notify("The answer was cut off: it filled the model's context. Use a shorter prompt.")
-        yield response
+    with closing(responses):
+        for response in responses:
+            if response.finish_reason is not None:
+                model.save_experience()
+            if response.finish_reason == "length" and is_bound_by_context:
+                notify("The answer was cut off: it filled the model's context. Shorten the prompt.")
+            yield response

@@ -62,3 +62,13 @@ def notices(caplog):
     """Call it for the notices given so far, as one string."""
     caplog.set_level(logging.WARNING, "mlx_mtp")
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "mlx_mtp")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_depth_records(tmp_path_factory):
+    """The depth policy's records go to a scratch folder, never to the user's cache."""
+    from mlx_mtp.checkpoints import experience_file
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experience_file, "cache_dir", lambda: tmp_path_factory.mktemp("cache"))
+        yield

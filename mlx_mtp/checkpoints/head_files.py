@@ -12,6 +12,7 @@ from mlx_mtp.checkpoints.head_norms import with_gains
 from mlx_mtp.checkpoints.tensors import read_header, read_tensors
 from mlx_mtp.errors import MTPError
 from mlx_mtp.files import atomic_path
+from mlx_mtp.kernels.operands import Norm
 from mlx_mtp.models.head import MTPHead
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import Weights
@@ -74,9 +75,9 @@ def read_head(trunk: Trunk, files: HeadFiles, norms: str) -> MTPHead:
     return build_head(trunk, files.tensors(), norms)
 
 
-def fingerprint(trunk: Trunk) -> str:
-    """Names a trunk by its final norm, which training changes and quantization leaves alone."""
-    gain = np.array(trunk.norm.gain.astype(mx.float16))
+def fingerprint(final_norm: Norm) -> str:
+    """Names a trunk or a head by a tensor that training changes and quantization does not."""
+    gain = np.array(final_norm.gain.astype(mx.float16))
     return hashlib.sha256(gain.tobytes()).hexdigest()[:16]
 
 
@@ -86,7 +87,7 @@ def save_head(path: Path, tensors: dict[str, mx.array], trunk: Trunk, model_name
         "format": FORMAT,
         "version": str(FORMAT_VERSION),
         "model": model_name,
-        "trunk": fingerprint(trunk),
+        "trunk": fingerprint(trunk.norm),
     }
     with atomic_path(path) as partial, partial.open("wb") as file:
         mx.save_safetensors(file, tensors, metadata)

@@ -45,7 +45,7 @@ class HeadSearch:
                 f"{self._where_to_get_one()}"
             )
         loaded = self._read(files, head)
-        if files.is_ours and files.metadata.get("trunk") != fingerprint(self.trunk):
+        if files.is_ours and files.metadata.get("trunk") != fingerprint(self.trunk.norm):
             notify(
                 f"{head} was trained for another model ({files.metadata.get('model')}), so few of "
                 "its drafts may be accepted. Train one for this model with `mlx-mtp train-head`."
@@ -86,7 +86,7 @@ class HeadSearch:
 
     def _shipped(self) -> MTPHead | None:
         files = find_in([SHIPPED_HEAD])
-        if files is None or files.metadata["trunk"] != fingerprint(self.trunk):
+        if files is None or files.metadata["trunk"] != fingerprint(self.trunk.norm):
             return None
         return self._read(files, "the shipped head")
 

@@ -1,6 +1,6 @@
 """Loading a model: its files, trunk, head and tokenizer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from mlx_mtp.checkpoints.defaults import (
     eos_ids,
     read_generation_config,
 )
+from mlx_mtp.checkpoints.experience_file import experience_path, read_experience, write_experience
+from mlx_mtp.checkpoints.head_files import fingerprint
 from mlx_mtp.checkpoints.head_norms import CONVENTIONS
 from mlx_mtp.checkpoints.head_search import HeadSearch, side_file_patterns
 from mlx_mtp.checkpoints.quantized_copy import quantized_copy
@@ -24,6 +26,7 @@ from mlx_mtp.checkpoints.trunks import build_trunk, check_supported, read_config
 from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import warn_if_tight
+from mlx_mtp.engine.policy import Experience
 from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.files import has_byte_order_mark
 from mlx_mtp.kernels.select import select_kernels
@@ -40,6 +43,12 @@ class Model:
     trunk: Trunk = field(repr=False)
     drafter: Drafter | None = field(default=None, repr=False)
     configured_sampling: dict[str, float] = field(default_factory=dict, repr=False)
+    experience: Experience = field(default_factory=Experience, repr=False)
+    experience_path: Path | None = field(default=None, repr=False)
+
+    def save_experience(self) -> None:
+        if self.experience_path is not None:
+            write_experience(self.experience_path, self.experience)
 
     def default_sampling(self, thinking: bool) -> dict[str, float]:
         """The generation config's settings, else those that the family's publisher advises."""
@@ -78,9 +87,14 @@ def load_model(
     search = HeadSearch(trunk, name, folder, config, head_norms, confirm)
     found = search.load_named(head) if isinstance(head, str) else head and search.load_any()
     drafter = MTPDrafter(trunk, found) if found else None
-    model = Model(name, folder, trunk, drafter, configured_sampling(generation_config))
-    warn_if_tight(materialize(model))
+    size = materialize([trunk, drafter])
+    warn_if_tight(size)
     trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
+    model = Model(name, folder, trunk, drafter, configured_sampling(generation_config))
+    if drafter is not None:
+        weights = (fingerprint(trunk.norm), fingerprint(drafter.head.norm), size)
+        path = experience_path(weights, trunk.kernels.name)
+        model = replace(model, experience=read_experience(path), experience_path=path)
     return model, tokenizer
 
 

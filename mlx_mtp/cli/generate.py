@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_mtp.cli import options
 from mlx_mtp.cli.terminal import printable
-from mlx_mtp.engine.depth import parse_depth
+from mlx_mtp.engine.depth import parse_depth, parse_max_depth
 from mlx_mtp.errors import MTPError, notify
 from mlx_mtp.files import decode_text
 
@@ -70,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
             prompt,
             args.max_tokens,
             depth=args.depth,
+            max_depth=args.max_depth,
             stop=args.stop,
             prompt_progress_callback=on_progress,
             **options.sampling_from(args, defaults),
@@ -104,6 +105,7 @@ def _read_prompt(argument: str) -> str:
 def _check_before_loading(args: argparse.Namespace) -> None:
     """A mistyped value should not cost a download."""
     parse_depth(args.depth)
+    parse_max_depth(args.max_depth, args.depth)
     if args.max_tokens < 1 and args.max_tokens != -1:
         raise MTPError(
             f"--max-tokens must be 1 or more, or -1 for no limit, not {args.max_tokens}."

@@ -10,8 +10,9 @@ from mlx_mtp.models.batch import Batch, join
 from mlx_mtp.models.head import MTPHead
 from mlx_mtp.models.trunk import Trunk
 
-# More pairs than a round commits: a prompt chunk, or many rounds without drafts.
-_MOST_WAITING = 16
+# Past this many, as after a prompt chunk or rounds without drafts, pairs go into the cache at once.
+# That skips the layer's MLP, and keeps the head ready to resume.
+_MOST_WAITING = 8
 
 
 class HeadState:

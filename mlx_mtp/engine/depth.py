@@ -1,26 +1,38 @@
-"""How many tokens a round drafts."""
+"""The `depth` option."""
 
+from collections.abc import Callable
 from numbers import Integral
 
-from mlx_mtp.errors import MTPError, notify
+from mlx_mtp.errors import MTPError
 
 MAX_DEPTH = 15
-AUTO_DEPTH = 2
+# Eight rows, the most that the kernels serve with one read of the weights.
+DEFAULT_MAX_DEPTH = 7
+
+# A function is asked before each round, so that the depth can change during an answer.
+Depth = int | str | Callable[[], int | str]
 
 
 def parse_depth(depth: object) -> int | None:
     """A fixed depth, or None for "auto"."""
     if depth in ("auto", "off"):
         return None if depth == "auto" else 0
-    if isinstance(depth, Integral) and not isinstance(depth, bool) and 0 <= int(depth) <= MAX_DEPTH:
-        return int(depth)
+    if _is_depth(depth):
+        return int(depth)  # type: ignore[call-overload]
     raise MTPError(f"depth must be auto, off or a number from 0 to {MAX_DEPTH}, not {depth!r}.")
 
 
-def resolve_depth(depth: object, has_drafter: bool) -> int:
-    fixed = parse_depth(depth)
-    if has_drafter:
-        return AUTO_DEPTH if fixed is None else fixed
-    if fixed:
-        notify(f"Depth {fixed} needs an MTP head and none is loaded, so this runs at depth 0.")
-    return 0
+def parse_max_depth(max_depth: int | None, depth: Depth) -> int:
+    if max_depth is None:
+        return DEFAULT_MAX_DEPTH
+    if not _is_depth(max_depth):
+        raise MTPError(f"max_depth must be a number from 0 to {MAX_DEPTH}, not {max_depth!r}.")
+    if not callable(depth) and (parse_depth(depth) or 0) > max_depth:
+        raise MTPError(f"depth {depth} is over max_depth {max_depth}. Leave one of them out.")
+    return int(max_depth)
+
+
+def _is_depth(value: object) -> bool:
+    return (
+        isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) <= MAX_DEPTH
+    )

@@ -12,6 +12,8 @@ def run_round(
     trunk: Trunk, drafter: Drafter | None, sequences: list[Sequence]
 ) -> list[list[Emitted]]:
     """Advance each sequence by at least one token. The host waits once, in `commit`."""
+    for sequence in sequences:
+        sequence.policy.begin_round()
     _launch(trunk, drafter, [s for s in sequences if s.in_flight is None])
     current = [(sequence, _take_in_flight(sequence)) for sequence in sequences]
 
@@ -21,7 +23,7 @@ def run_round(
         if sequence.can_run_ahead(verified):
             sequence.last = verified.picks
             ahead.append(sequence)
-    _launch(trunk, None, ahead)
+    _launch(trunk, drafter, ahead)
 
     return [sequence.commit(verified) for sequence, verified in current]
 
@@ -46,7 +48,7 @@ def _launch(trunk: Trunk, drafter: Drafter | None, sequences: list[Sequence]) ->
 
 
 def _draft(drafter: Drafter | None, sequences: list[Sequence]) -> list[list[mx.array]]:
-    depths = [sequence.next_depth() if drafter else 0 for sequence in sequences]
+    depths = [sequence.next_depth() for sequence in sequences]
     requests = [s.draft_request(d) for s, d in zip(sequences, depths, strict=True) if d]
     drafted = iter(drafter.draft(requests) if drafter and requests else [])
     return [next(drafted) if depth else [] for depth in depths]

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlx_mtp.cache.stack import Cache
 from mlx_mtp.drafters.interface import Drafter, DraftRequest
+from mlx_mtp.engine.policy import DepthPolicy
 from mlx_mtp.engine.sampling import Chooser
 from mlx_mtp.engine.stats import Stats, count_round
 from mlx_mtp.engine.text import TextStream
@@ -39,18 +40,20 @@ class Sequence:
         prompt: abc.Sequence[int],
         cache: Cache,
         drafter: Drafter | None,
-        depth: int,
+        policy: DepthPolicy,
         chooser: Chooser,
         text: TextStream,
     ) -> None:
         self.tokens = array("I", prompt)
         self.cache = cache
         self.draft_state = None if drafter is None else drafter.start(cache)
-        self.depth = depth
+        self.policy = policy
         self.chooser = chooser
         self.text = text
         self.last = mx.array([prompt[-1]], mx.uint32)  # the first row of the next pass
         self.in_flight: Verified | None = None
+        self._planned_depth: int | None = None
+        self._ran_ahead = False
         self.stats = Stats(
             prompt_tokens=len(prompt),
             cached_tokens=cache.length,
@@ -65,14 +68,14 @@ class Sequence:
         return self.text.finish_reason is not None
 
     def next_depth(self) -> int:
+        """The depth of the pass about to be built."""
+        depth, self._planned_depth = self._plan_depth(), None
         # A drafter needs a hidden state to start from, and a round ends with the trunk's token.
-        if self.draft_state is None or self.cache.length == 0:
-            return 0
-        return min(self.depth, self.text.remaining - 1)
+        return min(depth, self.text.remaining - 1) if self.cache.length else 0
 
     def can_run_ahead(self, current: Verified) -> bool:
         """Whether the next pass can be queued unseen: no drafts now, and none wanted next."""
-        return not current.drafts and self.depth == 0 and self.text.remaining > 1
+        return not current.drafts and self.text.remaining > 1 and self._plan_depth() == 0
 
     def draft_request(self, depth: int) -> DraftRequest:
         start = self.cache.length
@@ -113,10 +116,23 @@ class Sequence:
         # Drafts past the end of the answer were never judged.
         judged = accepted if emitted[-1].from_draft else len(drafts)
         count_round(self.stats, judged, accepted, len(kept))
+        self._tell_policy(judged, accepted)
         return emitted
 
     def arrays(self) -> list[mx.array]:
         return self.cache.arrays() + (self.draft_state.arrays() if self.draft_state else [])
+
+    def _plan_depth(self) -> int:
+        if self._planned_depth is None:
+            self._planned_depth = 0 if self.draft_state is None else self.policy.choose()
+        return self._planned_depth
+
+    def _tell_policy(self, drafted: int, accepted: int) -> None:
+        # Entering or leaving a run of queued passes puts two passes in a round's time, or none.
+        ran_ahead, self._ran_ahead = self._ran_ahead, self.in_flight is not None
+        is_one_pass = drafted > 0 or (ran_ahead and self._ran_ahead)
+        is_inner = self.stats.rounds > 1 and not self.finished
+        self.policy.end_round(drafted, accepted, is_typical=is_one_pass and is_inner)
 
     def _history(self, start: int, drafts: abc.Sequence[mx.array]) -> mx.array:
         settled = mx.array(np.array(self.tokens[:start], np.uint32))

@@ -40,6 +40,8 @@ class Stats:
     rounds: int = 0
     drafted_by_position: tuple[int, ...] = ()
     accepted_by_position: tuple[int, ...] = ()
+    depth: int = 0  # of the last round
+    estimated_speedup: float | None = None  # of decoding, over depth 0
     prefill_s: float = 0.0
     ttft_s: float | None = None
     wall_s: float = 0.0
@@ -85,6 +87,7 @@ class Stats:
 
 def count_round(stats: Stats, drafted: int, accepted: int, tokens: int) -> None:
     stats.rounds += 1
+    stats.depth = drafted
     stats.generated_tokens += tokens
     stats.drafted_by_position = _add_one(stats.drafted_by_position, drafted)
     stats.accepted_by_position = _add_one(stats.accepted_by_position, accepted)

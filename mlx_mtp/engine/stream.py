@@ -14,13 +14,10 @@ from mlx_mtp.engine.round import run_round
 from mlx_mtp.engine.sampling import log_probabilities
 from mlx_mtp.engine.sequence import Emitted, Sequence
 from mlx_mtp.engine.stats import Stats
-from mlx_mtp.errors import notify
 from mlx_mtp.models.trunk import Trunk
 
 # As the context grows, MLX's buffer cache fills with sizes that are never asked for again.
 _CLEAR_CACHE_EVERY = 256
-# A working head gets far more than 2% of its first drafts right, even on hard text.
-_WATCHDOG_ROUNDS, _WATCHDOG_RATE = 100, 0.02
 
 
 @dataclass
@@ -80,13 +77,13 @@ def stream_answer(
             (emitted,) = run_round(trunk, drafter, [sequence])
             stats.wall_s = time.perf_counter() - started
             stats.peak_memory_gb = mx.get_peak_memory() / 1e9
+            stats.estimated_speedup = sequence.policy.estimated_speedup()
             stats.exact = stats.exact and trunk.kernels.exact
             if stats.ttft_s is None:
                 stats.ttft_s = stats.wall_s
                 report(stats.prompt_tokens, stats.prompt_tokens)
             if stats.rounds % _CLEAR_CACHE_EVERY == 0:
                 mx.clear_cache()
-            _watch_acceptance(stats)
             yield from _responses(emitted, sequence)
 
 
@@ -96,13 +93,3 @@ def _responses(emitted: list[Emitted], sequence: Sequence) -> Iterator[Response]
     for count, item in enumerate(emitted, first):
         reason = sequence.text.finish_reason if item is emitted[-1] else None
         yield Response(item.text, item.token, item.from_draft, count, reason, stats, item)
-
-
-def _watch_acceptance(stats: Stats) -> None:
-    rates = stats.acceptance_by_position if stats.rounds == _WATCHDOG_ROUNDS else None
-    if rates and rates[0] <= _WATCHDOG_RATE:
-        notify(
-            f"Only {stats.accepted} of {stats.drafted} drafts were accepted. The text is still "
-            "right, but the head only slows it down: it is probably for another model, or its "
-            "norms were converted wrongly. Try another --head, or --head-norms, or use --depth off."
-        )

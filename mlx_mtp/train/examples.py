@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mtp.cache.stack import Cache
+from mlx_mtp.engine.policy import DepthPolicy
 from mlx_mtp.engine.prefill import prefill
 from mlx_mtp.engine.sampling import Chooser, Sampler
 from mlx_mtp.engine.sequence import Sequence
@@ -53,7 +54,7 @@ def recorded_sequence(
 ) -> Sequence:
     """A prefilled sequence with no drafts, whose hidden states go to `recorder`."""
     chooser, text = Chooser(trunk.kernels, sampler), TextStream(tokenizer, max_tokens, stops)
-    sequence = Sequence(prompt, cache, None, 0, chooser, text)
+    sequence = Sequence(prompt, cache, None, DepthPolicy("off"), chooser, text)
     sequence.draft_state = recorder
     for _ in prefill(trunk, sequence):
         pass

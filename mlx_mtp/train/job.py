@@ -53,7 +53,7 @@ def train_head(
     """Write the head to `output`, and return its held-out acceptance at each draft position."""
     trunk = model.trunk
     data_name = documents and hashlib.sha256(ascii(documents).encode()).hexdigest()
-    source = {"model": fingerprint(trunk), "data": data_name, "seed": schedule.seed}
+    source = {"model": fingerprint(trunk.norm), "data": data_name, "seed": schedule.seed}
     workspace = Workspace(workspace_folder(output), source)
 
     stored = workspace.examples()

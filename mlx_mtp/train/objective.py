@@ -50,7 +50,7 @@ def unroll(
     examples: Sequence[Example],
     steps: int,
 ) -> list[mx.array]:
-    """The head's output at each step. Row i of step k should equal the trunk's state at i + k + 1."""
+    """The head's output at each step. Row i of step k aims at the trunk's state i + k + 1."""
     kernels = UnrolledKernels(arithmetic)
     head = MTPHead(trunk, Weights(dict(parameters), kernels, mx.float32))
     batch = Batch(kernels, [head.make_cache() for _ in examples], [len(e.hidden) for e in examples])

@@ -1,7 +1,5 @@
 """Data that the user brings: plain text, or JSONL of texts or chats."""
 
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from mlx_mtp.chat.templates import encode, encode_rendered, render
 from mlx_mtp.errors import MTPError
 from mlx_mtp.files import read_text
 from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.records import holds_records, parse_message, parse_records, with_plain_keys
 from mlx_mtp.train.examples import MOST_EXAMPLE_TOKENS, Example, Recorder, recorded_sequence
 
 MOST_MEGABYTES = 200
@@ -23,12 +22,13 @@ Document = str | list[dict[str, Any]]
 
 def read_documents(path: Path) -> list[Document]:
     """Each text or conversation in the file. Blank lines between records are skipped."""
-    text = read_text(path, MOST_MEGABYTES).strip()
-    if not text:
+    text = read_text(path, MOST_MEGABYTES)
+    if not text.strip():
         raise MTPError(f"{path} is empty. Give it some text, or leave --data out.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not re.match(r'\{\s*"', text):
-        return [text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS)]
-    return [_document(record, f"{path}, {place}") for place, record in _records(path)]
+    if holds_records(path, text):
+        return [_document(record, place) for place, record in parse_records(path, text)]
+    text = text.strip()
+    return [text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS)]
 
 
 def examples_from(
@@ -59,51 +59,13 @@ def _tokenize(tokenizer: Any, document: Document) -> tuple[list[int], int]:
     return encode_rendered(tokenizer, render(tokenizer, document, open_answer=False)), len(prompt)
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    """JSON values one after another, on one line each or not; a top-level list is its items."""
-    text, decoder = read_text(path, MOST_MEGABYTES), json.JSONDecoder()
-    gap, at, line = re.compile(r"[\s\ufeff]*"), 0, 1
-    while (start := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", at, start)
-        try:
-            value, at = decoder.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = getattr(error, "msg", "nested too deeply")
-            raise MTPError(
-                f"{path}, line {line} is not valid JSON ({cause}). Write one object a line."
-            ) from None
-        if isinstance(value, list):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-        line += text.count("\n", start, at)
-
-
 def _document(record: Any, place: str) -> Document:
-    fields = _with_plain_keys(record)
+    fields = with_plain_keys(record)
     if isinstance(fields.get("messages"), list) and fields["messages"]:
-        return [_message(message, place) for message in fields["messages"]]
+        return [parse_message(message, place) for message in fields["messages"]]
     if isinstance(fields.get("prompt"), str) and isinstance(fields.get("completion"), str):
         turns = (("user", fields["prompt"]), ("assistant", fields["completion"]))
         return [{"role": role, "content": content} for role, content in turns]
     if isinstance(fields.get("text"), str):
         return fields["text"]
     raise MTPError(f"{place} is not a record that train-head reads. Use {_SHAPES}.")
-
-
-def _message(message: Any, place: str) -> dict[str, Any]:
-    fields = _with_plain_keys(message)
-    role, content = fields.get("role"), fields.get("content")
-    if isinstance(content, list):
-        texts = [_with_plain_keys(part).get("text") for part in content]
-        content = "".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else None
-    if content is None and fields.get("tool_calls"):
-        content = ""
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise MTPError(f'{place} has a message with no "role" or no text "content". Add both.')
-    return {**fields, "role": role.strip().lower(), "content": content}
-
-
-def _with_plain_keys(value: Any) -> dict[str, Any]:
-    items = value.items() if isinstance(value, dict) else ()
-    return {key.strip().lower(): item for key, item in items}

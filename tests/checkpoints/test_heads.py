@@ -183,10 +183,12 @@ def test_mixed_norms_are_refused_unless_overridden(bare, notices, raw_ones):
     assert load(bare, head_norms="shifted")[0].drafter is not None
 
 
-def test_head_whose_drafts_all_miss_is_reported_once(dense, notices):
-    model, tokenizer = dense
-    run(model, tokenizer, "hello", 130, depth=1, logits_processors=[never_ending(tokenizer)])
-    assert notices().count("probably for another model") == 1
+@pytest.mark.parametrize("depth", [2, "auto"])
+def test_head_whose_drafts_all_miss_is_reported_once(dense_folder, notices, depth):
+    model, tokenizer = load(dense_folder)
+    for _ in range(2):
+        run(model, tokenizer, "hello", 60, depth=depth, logits_processors=[never_ending(tokenizer)])
+        assert notices().count("probably for another model") == 1
 
 
 def test_trained_head_keeps_its_norms_and_knows_its_trunk(bare, dense, tmp_path, notices):

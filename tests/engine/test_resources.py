@@ -19,7 +19,7 @@ def graph_size(arrays):
 def test_no_lazy_graph_grows_behind_the_caches(dense, depth):
     model, tokenizer = dense
     sequence, sizes = start(model, tokenizer, [1, 2, 3], 1, 2000), []
-    sequence.depth = depth  # at 0 the head is attached, and idle
+    sequence.policy.depth = depth  # at 0 the head is attached, and idle
     while not sequence.finished:
         run_round(model.trunk, model.drafter, [sequence])
         sizes.append(graph_size([sequence.last, *sequence.arrays()]))

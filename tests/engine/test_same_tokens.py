@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_mtp import load, make_logits_processors, make_sampler
+from mlx_mtp.engine.policy import DepthPolicy
 from mlx_mtp.engine.prefill import prefill
 from mlx_mtp.engine.round import run_round
 from mlx_mtp.engine.sampling import Chooser
@@ -94,7 +95,7 @@ def start(model, tokenizer, prompt, depth, max_tokens, seed=3):
     chooser = Chooser(trunk.kernels, make_sampler(1.0, seed=seed), [never_ending(tokenizer)])
     drafter = model.drafter if depth else None
     text = TextStream(tokenizer, max_tokens)
-    sequence = Sequence(prompt, trunk.make_cache(), drafter, depth, chooser, text)
+    sequence = Sequence(prompt, trunk.make_cache(), drafter, DepthPolicy(depth), chooser, text)
     list(prefill(trunk, sequence))
     return sequence
 
@@ -157,7 +158,7 @@ def test_changing_depth_from_round_to_round_changes_nothing(dense):
     for seed in range(3):
         sequence, rng = start(model, tokenizer, PROMPT, 1, 60), np.random.default_rng(seed)
         while not sequence.finished:
-            sequence.depth = int(rng.choice([0, 0, 1, 4]))
+            sequence.policy.depth = int(rng.choice([0, 0, 1, 4]))
             run_round(model.trunk, model.drafter, [sequence])
         assert sequence.tokens == off.tokens
 

@@ -1,0 +1,104 @@
+"""A running estimate of how many drafts are kept, and the watch for a head that never is."""
+
+import math
+
+from mlx_mtp.engine.depth import MAX_DEPTH
+from mlx_mtp.errors import notify
+
+# What a round's evidence is worth one round later, to the short view and the long one.
+_SHORT_KEEP, _LONG_KEEP, _VERDICT_KEEP = 0.88, 0.99, 0.9
+# Rounds with no drafts age it more slowly, since the only news then comes from rare probes.
+_IDLE_AGEING = 0.15
+# How many drafts' worth a rate leans on its fallback.
+_LEAN = 3.0
+
+
+class _Tally:
+    """Drafts tried and kept at each position, fading with age."""
+
+    def __init__(self, keep: float) -> None:
+        self.keep = keep
+        self.tried = [0.0] * MAX_DEPTH
+        self.kept = [0.0] * MAX_DEPTH
+
+    def rate(self, position: int, fallback: float) -> float:
+        return (self.kept[position] + _LEAN * fallback) / (self.tried[position] + _LEAN)
+
+    def add(self, tried: int, kept: int) -> None:
+        keep = self.keep if tried else self.keep**_IDLE_AGEING
+        self.tried = [keep * count + (i < tried) for i, count in enumerate(self.tried)]
+        self.kept = [keep * count + (i < kept) for i, count in enumerate(self.kept)]
+
+
+class Acceptance:
+    """Blends a short view and a long one by which has lately predicted the rounds better.
+
+    So steady text gets a steady estimate, and a change of kind is followed within a few rounds.
+    """
+
+    def __init__(self, usual: float = 0.7) -> None:
+        self._first_guess = usual
+        self._short, self._long = _Tally(_SHORT_KEEP), _Tally(_LONG_KEEP)
+        self._evidence_for_short = 0.0
+
+    @property
+    def usual(self) -> float:
+        """The first draft's long-run rate."""
+        return self._long.rate(0, self._first_guess)
+
+    def expected_tokens(self, most_depth: int) -> list[float]:
+        """What a round yields at each depth from 0: the trunk's token, and the drafts kept."""
+        weight = 1 / (1 + math.exp(2 - 2 * self._evidence_for_short))
+        tokens, reach = [1.0], 1.0
+        for short, long in self._rates(most_depth):
+            reach *= weight * short + (1 - weight) * long
+            tokens.append(tokens[-1] + reach)
+        return tokens
+
+    def record(self, drafted: int, accepted: int) -> None:
+        # Drafts after the first miss say nothing: they follow a wrong token.
+        tried = min(drafted, accepted + 1)
+        self._evidence_for_short *= _VERDICT_KEEP if tried else _VERDICT_KEEP**_IDLE_AGEING
+        for position, (short, long) in enumerate(self._rates(tried)):
+            chances = (short, long) if position < accepted else (1 - short, 1 - long)
+            self._evidence_for_short += math.log((chances[0] + 0.01) / (chances[1] + 0.01))
+        self._evidence_for_short = min(max(self._evidence_for_short, -2.0), 6.0)
+        self._short.add(tried, accepted)
+        self._long.add(tried, accepted)
+
+    def _rates(self, positions: int) -> list[tuple[float, float]]:
+        """Each view's chance for a position, if reached. Thin evidence leans on the one before."""
+        rates, short, long = [], self.usual, self._first_guess
+        for position in range(positions):
+            short, long = self._short.rate(position, short), self._long.rate(position, long)
+            rates.append((short, long))
+        return rates
+
+
+class Watchdog:
+    """Even hard text lets a working head get a fifth of its first drafts right."""
+
+    _LEAST_DRAFTS, _BROKEN_RATE, _WORKING_RATE = 48, 0.06, 0.2
+
+    def __init__(self, earlier_rate: float = 0.0) -> None:
+        self._has_worked = earlier_rate > self._WORKING_RATE
+        self._drafts = self._kept = 0
+        self._has_spoken = False
+
+    @property
+    def needs_drafts(self) -> bool:
+        """Whether the head has yet to show that it works, or that it does not."""
+        is_settled = self._has_worked or self._has_spoken
+        return not is_settled and self._kept <= self._BROKEN_RATE * self._LEAST_DRAFTS
+
+    def record(self, drafted: int, accepted: int) -> None:
+        self._drafts += drafted > 0
+        self._kept += accepted > 0
+        is_broken = self._kept <= self._BROKEN_RATE * self._drafts
+        if is_broken and self._drafts >= self._LEAST_DRAFTS and not self._has_spoken:
+            self._has_spoken = True
+            notify(
+                f"Only {self._kept} of the head's first {self._drafts} guesses were right. The "
+                "text is not affected, but there is no speed-up. The head is probably for another "
+                "model, or its norms were converted wrongly: try another --head, or --head-norms."
+            )

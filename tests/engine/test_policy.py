@@ -1,0 +1,184 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mlx_mtp import MTPError, api, load
+from mlx_mtp.checkpoints import experience_file
+from mlx_mtp.engine.costs import RoundCosts
+from mlx_mtp.engine.policy import DepthPolicy, Experience
+from tests.engine.simulation import World, linear_cost, rows_cost, simulate, speed, steady
+from tests.scripted import never_ending, run, tokens_of, with_script
+
+# Costs by rows and acceptance by position, as other projects have published them for Macs.
+SCALAR_KERNELS = rows_cost([1, 1.11, 1.22, 1.32, 1.43, 1.87, 2.07, 2.27], draft=0.03)
+MATRIX_KERNELS = rows_cost([1, 1.29, 1.29, 1.29, 1.29, 1.3, 1.3, 1.3])
+STOCK_KERNELS = rows_cost([1, 1.21, 1.63, 2.05, 2.47, 2.84, 3.21, 3.58])
+FIVE_TIMES = rows_cost([1, *[5] * 7], draft=0.03)
+
+
+def alternating(easy, hard, every):
+    return lambda _, done: hard if done // every % 2 else easy
+
+
+WORLDS = {
+    "scalar kernels": World(SCALAR_KERNELS, steady(0.75, 0.72, 0.61)),
+    "matrix kernels": World(MATRIX_KERNELS, steady(0.82)),
+    "stock kernels": World(STOCK_KERNELS, steady(0.86, 0.6, 0.5)),
+    "a small model that loses": World(linear_cost(0.8, draft=0.3), steady(0.44)),
+    "near break-even": World(linear_cost(0.65, draft=0.13), steady(0.85)),
+    "verify nearly free": World(linear_cost(0.01, draft=0.02), steady(0.8)),
+    "verify linear in rows": World(linear_cost(1.0), steady(0.8)),
+    "five times slower at 91%": World(FIVE_TIMES, steady(0.91)),
+    "five times slower a row at 91%": World(linear_cost(5.0), steady(0.91)),
+    "acceptance 0": World(SCALAR_KERNELS, steady(0)),
+    "text changes midway": World(STOCK_KERNELS, alternating(0.92, 0.15, 2000)),
+    "text turns easy midway": World(STOCK_KERNELS, alternating(0.1, 0.92, 2000)),
+    "noisy timings": World(SCALAR_KERNELS, steady(0.7), noise=0.3, hiccups=0.01),
+    "noisy timings where off wins": World(linear_cost(0.8), steady(0.4), noise=0.3, hiccups=0.01),
+}
+
+
+def fixed_speeds(world, **options):
+    return [speed(world, depth, **options) for depth in range(8)]
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_auto_is_near_the_best_fixed_depth_and_never_far_below_off(name):
+    fixed, auto = fixed_speeds(WORLDS[name]), speed(WORLDS[name], "auto")
+    assert auto >= 0.95 * max(fixed)
+    assert auto >= 0.97 * fixed[0]
+
+
+@pytest.mark.parametrize("every", [300, 2000])
+def test_auto_beats_every_fixed_depth_on_mixed_text(every):
+    world = World(linear_cost(0.15), alternating(0.93, 0.25, every))
+    assert speed(world, "auto") > max(fixed_speeds(world))
+
+
+def mean_depth(rounds, first, last):
+    return np.mean([depth for done, depth in rounds if first <= done < last])
+
+
+def test_auto_parks_at_0_and_returns_when_costs_fall():
+    dear, cheap = linear_cost(0.8), linear_cost(0.05)
+    world = World(lambda depth, done: (dear if done < 2000 else cheap)(depth, done), steady(0.4))
+    _, rounds = simulate(world, "auto")
+    assert mean_depth(rounds, 200, 2000) < 0.1
+    assert mean_depth(rounds, 2500, 4000) > 1
+
+
+def test_depth_falls_as_the_context_makes_rows_dearer():
+    world = World(lambda depth, done: linear_cost(0.03 + done / 8000)(depth, done), steady(0.8))
+    _, rounds = simulate(world, "auto", answer=4000)
+    assert mean_depth(rounds, 100, 600) > 2 * mean_depth(rounds, 3500, 4000)
+
+
+def test_a_slow_first_pass_at_each_depth_is_not_believed():
+    compiled = set()
+
+    def cost(depth, done):
+        is_new = depth not in compiled
+        compiled.add(depth)
+        return SCALAR_KERNELS(depth, done) + 2 * is_new
+
+    _, rounds = simulate(World(cost, steady(0.8)), "auto", tokens=600)
+    assert 2.5 < mean_depth(rounds, 200, 600) < 5.5
+
+
+def test_earlier_measurements_help_a_short_answer(tmp_path):
+    world, seasoned = WORLDS["verify linear in rows"], Experience()
+    simulate(world, "auto", experience=seasoned)
+    experience_file.write_experience(tmp_path / "record.json", seasoned)
+    recalled = experience_file.read_experience(tmp_path / "record.json")
+    warm = simulate(world, "auto", tokens=100, experience=recalled)[0]
+    assert warm > simulate(world, "auto", tokens=100)[0] and warm > 0.97 * speed(world, 0)
+
+
+def test_a_second_load_starts_from_the_first_ones_costs(dense_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(experience_file, "cache_dir", lambda: tmp_path)
+    model, tokenizer = load(dense_folder)
+    for depth in (0, 2):
+        run(model, tokenizer, "hello", depth=depth, logits_processors=[never_ending(tokenizer)])
+    recalled = load(dense_folder)[0].experience.costs
+    assert recalled.relative() == pytest.approx(model.experience.costs.relative())
+    assert recalled.relative() != RoundCosts().relative()
+    assert not load(dense_folder, kernels="reference")[0].experience.costs.off_is_known
+
+
+@pytest.mark.parametrize(
+    "change", [{"version": 2}, {"relative_costs": [1, 0]}, {"acceptance": "x"}]
+)
+def test_a_damaged_record_is_reported_and_measured_again(tmp_path, notices, change):
+    sound = {"version": 1, "relative_costs": [1] * 16, "acceptance": 0.5}
+    sound |= {"deepest_measured": 3, "rounds": 900}
+    (tmp_path / "record.json").write_text(json.dumps(sound))
+    assert experience_file.read_experience(tmp_path / "record.json").acceptance.usual == 0.5
+    (tmp_path / "record.json").write_text(json.dumps(sound | change))
+    assert not experience_file.read_experience(tmp_path / "record.json").costs.off_is_known
+    assert "measured again" in notices()
+
+
+def run_on_a_fake_clock(dense, monkeypatch, cost_of_rows, **options):
+    """The real engine, with a drafter that is always right and a clock that the trunk winds."""
+    model, tokenizer = dense
+    options["logits_processors"] = [never_ending(tokenizer)]
+    off = tokens_of(
+        run(
+            model,
+            tokenizer,
+            [1, 2],
+            150,
+            depth="off",
+            logits_processors=options["logits_processors"],
+        )
+    )
+    now, logits = [0.0], model.trunk.logits
+
+    def timed_logits(hidden):
+        now[0] += cost_of_rows(len(hidden))
+        return logits(hidden)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model.trunk, "logits", timed_logits)
+        patch.setattr(api, "DepthPolicy", lambda *args: DepthPolicy(*args, clock=lambda: now[0]))
+        scripted = replace(with_script(model, [1, 2], off), experience=Experience())
+        responses = run(scripted, tokenizer, [1, 2], 150, **options)
+    assert tokens_of(responses) == off
+    return responses[-1].stats, 150 / now[0]
+
+
+def test_three_clocks_give_three_schedules_and_one_answer(dense, monkeypatch):
+    clocks = (lambda rows: 1, lambda rows: rows**2, lambda rows: 1 if rows <= 3 else 9)
+    free, dear, stepped = (run_on_a_fake_clock(dense, monkeypatch, cost)[0] for cost in clocks)
+    assert free.mean_depth > 4 and dear.mean_depth < 0.5 and 1 < stepped.mean_depth < 3
+
+
+def test_the_estimated_speed_up_is_near_the_true_one(dense, monkeypatch):
+    stats, true = run_on_a_fake_clock(dense, monkeypatch, lambda rows: 0.7 + 0.3 * rows)
+    assert stats.estimated_speedup == pytest.approx(true, rel=0.1)
+
+
+@pytest.mark.parametrize("cap", [0, 1, 3, 12])
+def test_max_depth_caps_auto(dense, monkeypatch, cap):
+    stats, _ = run_on_a_fake_clock(dense, monkeypatch, lambda rows: 1, max_depth=cap)
+    assert len(stats.drafted_by_position) == cap
+
+
+def test_a_function_changes_the_depth_during_an_answer(dense):
+    model, tokenizer = dense
+    wanted, depths = ["off"], []
+    options = {"depth": lambda: wanted[0], "logits_processors": [never_ending(tokenizer)]}
+    for response in api.stream_generate(model, tokenizer, "hello", 20, **options):
+        depths.append(response.stats.depth)
+        wanted[0] = 3 if len(depths) >= 4 else "off"
+    assert depths[:4] == [0] * 4 and depths[6] == 3
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_depth": 16}, {"max_depth": 1.5}, {"max_depth": 2, "depth": 3}]
+)
+def test_bad_caps_are_named(dense, options):
+    with pytest.raises(MTPError, match="max_depth"):
+        run(*dense, "hello", **options)
