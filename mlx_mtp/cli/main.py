@@ -15,6 +15,7 @@ from mlx_mtp.errors import MTPError, first_line
 # Command modules import MLX only when they run, so that `--help` is instant.
 COMMANDS = {
     "generate": "write one answer: text on stdout, stats on stderr",
+    "bench": "measure each depth against off and stock mlx-lm",
     "train-head": "train an MTP head for a model that has none",
     "doctor": "check and time the kernels on this machine",
 }

@@ -1,0 +1,192 @@
+"""Measuring the ladder: our arms against off, and then stock against off."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mlx_mtp.bench import machine, sizing
+from mlx_mtp.bench.calibration import Pace, calibrate
+from mlx_mtp.bench.encoding import PromptEncoder
+from mlx_mtp.bench.engines import Engines
+from mlx_mtp.bench.prompts import LONG, Prompt
+from mlx_mtp.bench.runs import AUTO, OFF, STOCK, Arm, Clock, Job, Run, Trial
+from mlx_mtp.bench.schedule import arms_in_turn, jobs_until
+from mlx_mtp.bench.stock import StockLeftOut
+from mlx_mtp.errors import MTPError, notify
+
+DEFAULT_DEPTHS = (1, 2, 3, 4, 5)
+_STOCK_SHARE = 0.2
+_CALIBRATION_SHARE = 0.08
+
+
+@dataclass(frozen=True)
+class Settings:
+    """With no `depths` or `max_tokens`, the ladder chooses them."""
+
+    minutes: float = 5.0
+    depths: Sequence[int] | None = None
+    max_depth: int | None = None
+    max_tokens: int | None = None
+    temps: Sequence[float] = (0.0,)
+    repeats: int = 5
+    seed: int = 0
+    no_stock: bool = False
+    chat_template_config: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Measurements:
+    """Stock has trials of its own, each with a run of off, since it may need smaller jobs."""
+
+    model: dict[str, Any]
+    settings: dict[str, Any]
+    arms: list[Arm]
+    trials: list[Trial] = field(default_factory=list)
+    stock_trials: list[Trial] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
+    seconds: float = 0.0
+
+
+class Ladder:
+    def __init__(
+        self,
+        engines: Engines,
+        prompts: Sequence[Prompt],
+        settings: Settings,
+        on_progress: Callable[[str], None] = lambda activity: None,
+        clock: Clock = time.perf_counter,
+    ) -> None:
+        self.engines = engines
+        self.prompts = prompts
+        self.settings = settings
+        self.on_progress = on_progress
+        self.clock = clock
+
+        model = engines.model
+        self.encoder = PromptEncoder(
+            engines.tokenizer, model.trunk.context_length, settings.chat_template_config
+        )
+        if any(settings.temps):
+            advised = model.default_sampling(self.encoder.thinking)
+            engines.filters = {k: advised[k] for k in ("top_p", "top_k", "min_p") if k in advised}
+        facts = {
+            "name": model.name,
+            "kernels": machine.kernels_name(model.trunk.kernels),
+            "drafter": model.drafter and model.drafter.name,
+        }
+        used = {"chat_template_config": self.encoder.template_options, **engines.filters}
+        self.result = Measurements(facts, vars(settings) | used, [OFF])
+        self._add_drafting_arms(has_drafter=model.drafter is not None)
+
+    def measure(self) -> Measurements:
+        """Ctrl-C ends it early, with the runs that had finished."""
+        started, seconds = self.clock(), self.settings.minutes * 60
+        stock_seconds = 0 if self.settings.no_stock else seconds * _STOCK_SHARE
+        try:
+            jobs, off_pace = self._measure_ours(seconds - stock_seconds)
+            if not self.settings.no_stock:
+                self._measure_stock(jobs, off_pace, stock_seconds)
+        except StockLeftOut as reason:
+            self.result.notes.append(f"Stock mlx-lm was left out: {reason}.")
+        except KeyboardInterrupt:
+            self.result.interrupted = True
+        self.result.seconds = self.clock() - started
+        return self.result
+
+    def _add_drafting_arms(self, has_drafter: bool) -> None:
+        settings = self.settings
+        if has_drafter:
+            depths = DEFAULT_DEPTHS if settings.depths is None else settings.depths
+            self.result.arms += [*(Arm.fixed(depth) for depth in sorted(depths) if depth), AUTO]
+            self.result.settings["depths"] = depths
+        elif any(settings.depths or ()) or settings.max_depth is not None:
+            raise MTPError(
+                "--depths and --max-depth need an MTP head, and this model has none. "
+                "Name one with --head, or make one with `mlx-mtp train-head`."
+            )
+        else:
+            self.result.notes.append("No MTP head is loaded, so no arm drafts.")
+
+    def _measure_ours(self, seconds: float) -> tuple[list[Job], Pace]:
+        settings, arms = self.settings, self.result.arms
+        deadline = self.clock() + seconds
+        paces = self._calibrate(arms, seconds * _CALIBRATION_SHARE)
+        pace = sum(paces.values(), Pace(0, 0))
+        plan = sizing.plan_ladder(
+            self.prompts,
+            self.encoder,
+            settings.temps,
+            settings.max_tokens,
+            pace,
+            max(deadline - self.clock(), 0),
+        )
+        if not plan.jobs:
+            raise MTPError(f"{' '.join(plan.notes)} There is nothing else to run.")
+        self.result.notes += plan.notes
+        if (least := len(settings.temps) * pace.seconds(plan.jobs[0])) > seconds:
+            notify(
+                f"One prompt through every arm takes about {least / 60:.2g} minutes, which is "
+                "over the time. Use fewer --depths or a smaller --max-tokens to shorten it."
+            )
+
+        self._run_trials(self.result.trials, arms, plan.jobs, pace, deadline)
+        ran = {trial.job.name for trial in self.result.trials}
+        if missed := {job.name for job in plan.jobs} - ran:
+            self.result.notes.append(
+                f"The time allowed {len(ran):,} of the {len(ran) + len(missed):,} prompts. "
+                "Raise --minutes to run more."
+            )
+        return plan.jobs, paces[OFF]
+
+    def _measure_stock(self, jobs: Sequence[Job], off_pace: Pace, seconds: float) -> None:
+        deadline, trials = self.clock() + seconds, self.result.stock_trials
+        self.on_progress("loading stock")
+        self.engines.load_stock(seconds, self.clock)
+        pace = self._calibrate([STOCK], seconds * _CALIBRATION_SHARE)[STOCK]
+        left = max(deadline - self.clock(), 0)
+        plan = sizing.plan_stock(jobs, pace + off_pace, left)
+        self.result.notes += plan.notes
+        if self.engines.both_fit:
+            self._run_trials(trials, [STOCK, OFF], plan.jobs, pace + off_pace, deadline)
+            return
+
+        self.result.notes.append(
+            "Two copies of the model would not fit in memory, so stock and off ran one after the "
+            "other instead of taking turns. Heat or other work may favour either."
+        )
+        kept_for_off = left * off_pace.decode / (pace + off_pace).decode
+        self._run_trials(trials, [STOCK], plan.jobs, pace, deadline - kept_for_off)
+        for trial in trials:
+            trial.runs[OFF] = self._run(OFF, trial.job)
+
+    def _calibrate(self, arms: Sequence[Arm], seconds: float) -> dict[Arm, Pace]:
+        self.on_progress("warming up")
+        encoded = [self.encoder.encode(prompt) for prompt in self.prompts]
+        context = self.encoder.context_length or 2 * sizing.LONG_PROMPT
+        prompt = min(encoded, key=len)[-min(context // 2, sizing.FULL_ANSWER) :]
+        sample = Job("warm-up", "", prompt, context - len(prompt), max(self.settings.temps))
+        longest = min(max(map(len, encoded)), context - 1)
+        return calibrate(self._run, arms, sample, longest, seconds)
+
+    def _run_trials(
+        self,
+        trials: list[Trial],
+        arms: Sequence[Arm],
+        jobs: Sequence[Job],
+        pace: Pace,
+        deadline: float,
+    ) -> None:
+        for job in jobs_until(deadline, jobs, self.settings.repeats, pace, self.clock):
+            alike = [trial for trial in trials if trial.job.temp == job.temp]
+            if job.kind == LONG and all(trial.job.kind != LONG for trial in trials):
+                # Or the first arm alone would pay for growing the tables and buffers.
+                self._run(arms[0], replace(job, max_tokens=1))
+            trials.append(trial := Trial(job))
+            for arm in arms_in_turn(arms, len(alike)):
+                trial.runs[arm] = self._run(arm, job)
+
+    def _run(self, arm: Arm, job: Job) -> Run:
+        self.on_progress(f"{job.kind or job.name}, {arm.name}")
+        return self.engines.run(arm, job)

@@ -1,0 +1,60 @@
+"""What the ladder is made of. An arm does a job in a run; a trial is one job done by every arm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mlx_mtp.engine.stats import Stats
+
+Clock = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A way to decode. `depth` is what `stream_generate` gets, and None for stock mlx-lm."""
+
+    name: str
+    depth: int | str | None
+
+    @classmethod
+    def fixed(cls, depth: int) -> "Arm":
+        return cls(f"depth {depth}", depth)
+
+    @property
+    def drafts(self) -> bool:
+        return bool(self.depth)
+
+
+STOCK, OFF, AUTO = Arm("stock", None), Arm("off", 0), Arm("auto", "auto")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    kind: str
+    prompt: tuple[int, ...] = field(repr=False)
+    max_tokens: int
+    temp: float = 0.0
+
+
+@dataclass(frozen=True)
+class Run:
+    """`peak_bytes` is the arm's own weights and working memory, whatever else was loaded."""
+
+    tokens: tuple[int, ...]
+    stats: Stats
+    peak_bytes: int
+
+    @property
+    def decode_s(self) -> float:
+        return self.stats.wall_s - self.stats.prefill_s
+
+
+@dataclass
+class Trial:
+    """`runs` is in the order in which the arms ran."""
+
+    job: Job
+    runs: dict[Arm, Run] = field(default_factory=dict)
+
+
+Runner = Callable[[Arm, Job], Run]

@@ -1,0 +1,75 @@
+"""Models of a real shape with random 4-bit weights. They write nonsense at the real speed."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models import qwen3_5, qwen3_5_moe
+
+from mlx_mtp.bench import machine, stock
+from mlx_mtp.bench.shapes import SHAPES, Shape
+from mlx_mtp.checkpoints.arrays import materialize
+from mlx_mtp.checkpoints.trunks import build_trunk
+from mlx_mtp.errors import MTPError
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.trunk import Trunk
+
+_BITS, _GROUP_SIZE = 4, 64
+
+
+def synthetic_trunk(name: str, kernels: Kernels) -> Trunk:
+    outline = stock_outline(SHAPES[name])
+    needed, spare = machine.bytes_to_run(stock.weight_bytes(outline)), machine.spare_bytes()
+    if needed > spare:
+        raise MTPError(
+            f"The {name} shape needs about {needed / 1e9:.1f} GB, and this machine has "
+            f"{spare / 1e9:.1f} GB to spare. Give --synthetic a smaller shape."
+        )
+    trunk = build_trunk(SHAPES[name].config(), random_tensors(outline), kernels, name)
+    materialize(trunk)
+
+    def rehearse() -> mx.array:
+        return trunk.logits(
+            trunk(mx.zeros(1, mx.uint32), Batch(kernels, [trunk.make_cache()], [1]))
+        )
+
+    kernels.prepare(rehearse)
+    return trunk
+
+
+def stock_outline(shape: Shape) -> Any:
+    """mlx-lm's model as its converter would quantize it. Being lazy, it takes no memory."""
+    module = qwen3_5_moe if shape.num_experts else qwen3_5
+    model = module.Model(module.ModelArgs.from_dict(shape.config()))
+    model.set_dtype(mx.bfloat16)
+    settings = model.quant_predicate or (lambda path, layer: True)
+
+    def quantized(path: str, layer: Any) -> Any:
+        return hasattr(layer, "to_quantized") and settings(path, layer)
+
+    nn.quantize(model, _GROUP_SIZE, _BITS, class_predicate=quantized)
+    model.eval()
+    return model
+
+
+def fill_stock(outline: Any) -> None:
+    outline.load_weights(list(random_tensors(outline).items()))
+
+
+def random_tensors(outline: Any) -> dict[str, mx.array]:
+    """Codes are drawn directly, and scaled so that activations keep an ordinary size."""
+    random, tensors = np.random.SFC64(0), dict(tree_flatten(outline.parameters()))
+    for path, layer in outline.named_modules():
+        if "scales" in layer:
+            codes = random.random_raw(layer.weight.size // 2).view(np.uint32)
+            levels, inputs = 2**layer.bits, layer.scales.shape[-1] * layer.group_size
+            scale = (12 / levels**2 / inputs) ** 0.5  # uniform codes have variance levels² / 12
+            tensors[f"{path}.weight"] = mx.array(codes.reshape(layer.weight.shape))
+            for part, value in (("scales", scale), ("biases", -scale * (levels - 1) / 2)):
+                # Contiguous, or a constant would take one number's memory and no time to read.
+                filled = mx.contiguous(mx.full(layer.scales.shape, value, layer.scales.dtype))
+                tensors[f"{path}.{part}"] = filled
+    return tensors
