@@ -88,6 +88,14 @@ def test_the_check_leaves_the_seeded_generator_alone():
     assert mx.random.uniform().item() == expected
 
 
+def test_a_lookup_first_met_while_training_is_checked_inside_the_gradient(notices):
+    kernels, table = checked_kernels(), random_matrix((16, 64), 4, 64, mx.float32)
+    ids = mx.array([3, 5])
+    slope = mx.grad(lambda gain: (gain * kernels.embed(ids, table)).sum())(mx.array(1.0))
+    assert mx.allclose(slope, table.rows(ids).sum(), atol=1e-5)
+    assert (kernels.name, notices()) == ("metal", "")
+
+
 def test_a_rehearsal_launches_and_submits_nothing(dense_folder, load_with):
     calls = []
     kernels = unchecked_kernels(lambda **definition: calls.append(definition))

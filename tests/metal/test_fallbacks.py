@@ -96,6 +96,16 @@ def test_a_bad_variant_gives_way_to_another(notices, planted, survivor, cause):
     assert "A variant that passed runs instead" in notice
 
 
+def test_a_changed_bit_is_found_even_where_bfloat16_would_round_it_away(notices):
+    planted = editing(
+        "matmul_matrix", FINISH, "finish_pair(total * (rows == 5 ? 1.0000001f : 1.0f),"
+    )
+    checked_kernels(planted).matmul(
+        normal(1, 256, dtype=mx.bfloat16), random_matrix((32, 256), 4, 64, mx.bfloat16)
+    )
+    assert "changes its bits with the row count" in notices()
+
+
 def test_twins_with_different_bits_are_never_mixed(notices):
     off_by_a_bit = editing("matmul_scalar", FINISH, "finish_pair(total * 1.000001f,")
     kernels, launched = prepare_one_layer(off_by_a_bit, cost=costs())

@@ -14,6 +14,7 @@ from mlx_mtp.metal.library import Library
 
 # The name of the only variant, where there is one.
 _OURS = "metal"
+_MOST_WEIGHTS_TO_COPY = 200_000_000
 
 
 class Product(NamedTuple):
@@ -32,6 +33,11 @@ def matrix_size(matrix: Matrix) -> str:
     else:
         kind = f"{matrix.bits}-bit/{matrix.group_size}" if matrix.mode == "affine" else matrix.mode
     return f"{matrix.outputs}x{matrix.inputs} {kind}"
+
+
+def fits_in_float32(matrix: Matrix) -> bool:
+    """For float32 inputs, stock makes a float32 copy of an unquantized matrix."""
+    return matrix.scales is not None or matrix.weight.size <= _MOST_WEIGHTS_TO_COPY
 
 
 class Matmul(Operation):
@@ -79,8 +85,7 @@ class Matmul(Operation):
         return self.operand._replace(dtype=mx.float32)
 
     def widen(self, inputs: Arrays) -> Arrays:
-        # Stock would make a float32 copy of an unquantized matrix, which may not fit.
-        return inputs if self.operand.matrix.scales is None else super().widen(inputs)
+        return super().widen(inputs) if fits_in_float32(self.operand.matrix) else inputs
 
 
 class Attend(NamedTuple):
@@ -134,9 +139,9 @@ class Attention(Operation):
         return self.operand._replace(dtype=mx.float32)
 
     def sample_state(self, rows: int, random: np.random.Generator) -> State:
-        # The rows cross from one chunk into the next, and any window has begun to slide.
+        # The rows cross from one chunk into the next, and a usual window has begun to slide.
         spec, chunk = self.operand.spec, attention.CHUNK
-        start = max(4, spec.window // chunk + 2) * chunk - rows // 2
+        start = min(max(spec.window // chunk + 2, 4), 34) * chunk - rows // 2
         # Evaluated now, so that the table that the model keeps is no part of a graph that fails.
         mx.eval(spec.rope.table(start + rows))
         shape = (spec.kv_heads, start + rows, spec.head_dim)

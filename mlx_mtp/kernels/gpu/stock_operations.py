@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mtp.kernels.gpu.operation import Arrays, Operation, Pack, State, normal
-from mlx_mtp.kernels.gpu.own_operations import matrix_signature, matrix_size
+from mlx_mtp.kernels.gpu.own_operations import fits_in_float32, matrix_signature, matrix_size
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.operands import Filters, Matrix, Norm
 from mlx_mtp.kernels.picking import gumbel_noise
@@ -94,8 +94,7 @@ class GatherMatmul(StockOperation):
         return operand._replace(experts=pack(operand.experts))
 
     def widen(self, inputs: Arrays) -> Arrays:
-        # Stock would make a float32 copy of all the unquantized experts, which may not fit.
-        return inputs if self.operand.experts.scales is None else super().widen(inputs)
+        return super().widen(inputs) if fits_in_float32(self.operand.experts) else inputs
 
     def sample_inputs(self, rows: int, random: np.random.Generator) -> Arrays:
         (shape, dtype), ((active,), _) = self.forms
