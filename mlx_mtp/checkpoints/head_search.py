@@ -53,7 +53,7 @@ class HeadSearch:
         return loaded
 
     def load_any(self) -> MTPHead | None:
-        """The model's own head, else its companion or the shipped one. Says why if there is none."""
+        """The model's own head, else its companion or the shipped one, else a notice."""
         for find in (self._beside_trunk, self._companion, self._left_on_hub, self._shipped):
             try:
                 if head := find():

@@ -25,7 +25,7 @@ from mlx_mtp.checkpoints.tensors import read_json, read_tensors, weight_files
 from mlx_mtp.checkpoints.trunks import build_trunk, check_supported, read_config
 from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
-from mlx_mtp.engine.device import warn_if_tight
+from mlx_mtp.engine.device import warn_if_tight, wired_memory
 from mlx_mtp.engine.policy import Experience
 from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.files import has_byte_order_mark
@@ -89,7 +89,8 @@ def load_model(
     drafter = MTPDrafter(trunk, found) if found else None
     size = materialize([trunk, drafter])
     warn_if_tight(size)
-    trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
+    with wired_memory.raised():
+        trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
     model = Model(name, folder, trunk, drafter, configured_sampling(generation_config))
     if drafter is not None:
         weights = (fingerprint(trunk.norm), fingerprint(drafter.head.norm), size)

@@ -78,11 +78,13 @@ def stream_answer(
             stats.wall_s = time.perf_counter() - started
             stats.peak_memory_gb = mx.get_peak_memory() / 1e9
             stats.estimated_speedup = sequence.policy.estimated_speedup()
+            # A size first met in this answer may have taken a fallback.
+            stats.kernels = trunk.kernels.name
             stats.exact = stats.exact and trunk.kernels.exact
             if stats.ttft_s is None:
                 stats.ttft_s = stats.wall_s
                 report(stats.prompt_tokens, stats.prompt_tokens)
-            if stats.rounds % _CLEAR_CACHE_EVERY == 0:
+            if stats.generated_tokens % _CLEAR_CACHE_EVERY < len(emitted):
                 mx.clear_cache()
             yield from _responses(emitted, sequence)
 

@@ -35,8 +35,12 @@ def simulate(world, depth, tokens=4000, answer=500, seed=0, experience=None):
     """
     rng, experience = np.random.default_rng(seed), experience or Experience()
     luck, now, done, rounds = rng.random(tokens + 16), 0.0, 0, []
+
+    def clock():
+        return now
+
     while done < tokens:
-        policy = DepthPolicy(depth, experience, clock=lambda: now)
+        policy = DepthPolicy(depth, experience, clock=clock)
         end, previous, planned = min(done + answer, tokens), None, None
         while done < end:
             current = policy.choose() if planned is None else planned

@@ -1,4 +1,4 @@
-// Causal grouped-query attention, with the q and k norms, RoPE, the cache write and the output gate.
+// Causal grouped-query attention, with the q and k norms, RoPE, cache write and output gate.
 //
 // A task takes up to 4 queries of one KV head and reads each key and value once for all of them.
 // A query's sums are laid out by absolute position, and keys that it cannot see add exact zeros,
@@ -107,7 +107,8 @@ struct Attention {
         const Floats key[2] = {pair[0].vector(d), pair[1].vector(d)};
         MTP_UNROLL for (int q = 0; q < Count; ++q) {
           const Floats query = load<Floats>(queries[q] + d);
-          MTP_UNROLL for (int n = 0; n < 2; ++n) partial[q][n] = fmadd(query, key[n], partial[q][n]);
+          MTP_UNROLL for (int n = 0; n < 2; ++n) partial[q][n] =
+              fmadd(query, key[n], partial[q][n]);
         }
       }
       MTP_UNROLL for (int q = 0; q < Count; ++q) {
@@ -154,7 +155,8 @@ struct Attention {
         }
       }
       MTP_UNROLL for (int q = 0; q < Count; ++q) {
-        MTP_UNROLL for (int v = 0; v < kVectors; ++v) store(results[q] + d + v * kLanes, sums[q][v]);
+        MTP_UNROLL for (int v = 0; v < kVectors; ++v)
+            store(results[q] + d + v * kLanes, sums[q][v]);
       }
     }
   }
@@ -185,11 +187,13 @@ struct Attention {
     float totals[Count];
     for (int q = 0; q < Count; ++q) {
       const int position = span.start + rows[q];
-      totals[q] = soften(scores + q * length, length, oldest_visible(position) - begin, position - begin);
+      totals[q] =
+          soften(scores + q * length, length, oldest_visible(position) - begin, position - begin);
     }
     for (int j = begin; j <= last; j += kValueBlock) {
       add_values<Count, KV>(span.values + (base + size_t(j) * head_dim),
-                            std::min(kValueBlock, last + 1 - j), scores + j - begin, length, results);
+                            std::min(kValueBlock, last + 1 - j), scores + j - begin, length,
+                            results);
     }
 
     for (int q = 0; q < Count; ++q) {
@@ -198,7 +202,8 @@ struct Attention {
         const Floats result = load<Floats>(results[q] + d) / totals[q];
         store(results[q] + d, gated ? result * sigmoid(gate.vector(d)) : result);
       }
-      (out + (size_t(span.first_row + rows[q]) * heads + head[q]) * head_dim).write(results[q], head_dim);
+      (out + (size_t(span.first_row + rows[q]) * heads + head[q]) * head_dim)
+          .write(results[q], head_dim);
     }
   }
 };

@@ -90,7 +90,8 @@ struct GatedDelta {
     Floats recalled[kLanes] = {}, read[kLanes];
     for (int d = 0; d < key_dim; d += kLanes) {
       MTP_UNROLL for (int r = 0; r < kLanes; ++r) {
-        recalled[r] = fmadd(load<Floats>(before + r * key_dim + d), load<Floats>(k + d), recalled[r]);
+        recalled[r] =
+            fmadd(load<Floats>(before + r * key_dim + d), load<Floats>(k + d), recalled[r]);
       }
     }
     const Floats correction = (values - sum_each(recalled) * decay) * strength;

@@ -41,7 +41,8 @@ struct Gemm {
     for (int first = 0; first < width; first += 8) {
       const int last = std::min(first + 8, width);
       for (int r = 0; r < height; ++r) {
-        for (int c = first; c < last; ++c) to[r * pitch + c] = from[r * row_stride + c * column_stride];
+        for (int c = first; c < last; ++c)
+          to[r * pitch + c] = from[r * row_stride + c * column_stride];
       }
     }
   }
@@ -50,10 +51,12 @@ struct Gemm {
     static thread_local Scratch<float> a_scratch, b_scratch;
     const int height = std::min(kBlock, rows - row), depth = std::min(kDepth, inner - k);
     float *left = a_scratch.reserve(kBlock * kDepth), *tile = b_scratch.reserve(kDepth * kTile);
-    copy(a.data + batch * a.batch + row * a.row + k * a.column, a.row, a.column, height, depth, left, kDepth);
+    copy(a.data + batch * a.batch + row * a.row + k * a.column, a.row, a.column, height, depth,
+         left, kDepth);
     for (int c = column; c < std::min(column + kBlock, columns); c += kTile) {
       const int width = std::min(kTile, columns - c);
-      copy(b.data + batch * b.batch + k * b.row + c * b.column, b.row, b.column, depth, width, tile, kTile);
+      copy(b.data + batch * b.batch + k * b.row + c * b.column, b.row, b.column, depth, width, tile,
+           kTile);
       for (int r = 0; r < height; r += kDenseRows) {
         const int count = std::min(kDenseRows, height - r);
         float* target = out + (size_t(batch) * rows + row + r) * columns + c;
@@ -63,7 +66,8 @@ struct Gemm {
           __builtin_prefetch(target + size_t(i) * columns + width - 1);
         }
         TileSums sums[kDenseRows];
-        multiply_tile(reinterpret_cast<const char*>(tile), {depth, 0, 0, Type::f32}, starts, count, sums);
+        multiply_tile(reinterpret_cast<const char*>(tile), {depth, 0, 0, Type::f32}, starts, count,
+                      sums);
         for (int i = 0; i < count; ++i, target += columns) {
           const float* sum = reinterpret_cast<const float*>(sums[i]);
           for (int j = 0; j < width; ++j) target[j] = k ? target[j] + sum[j] : sum[j];

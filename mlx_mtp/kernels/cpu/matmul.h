@@ -61,7 +61,8 @@ struct Matmul {
         (x + size_t(r) * layout.inputs).read(row, layout.inputs);
         norm.apply(row, layout.inputs);
         char* to = prepared + r * layout.row_bytes();
-        layout.bits ? quantize_row(row, layout, to) : (void)std::memcpy(to, row, layout.row_bytes());
+        layout.bits ? quantize_row(row, layout, to)
+                    : (void)std::memcpy(to, row, layout.row_bytes());
       }
     });
     return prepared;
@@ -95,7 +96,8 @@ struct Matmul {
     for (int first = 0; first < block.count; first += step) {
       const int count = std::min(step, block.count - first);
       const char* rows[kMostRows];
-      for (int r = 0; r < count; ++r) rows[r] = prepared + block.rows[first + r] / fan_out * row_bytes;
+      for (int r = 0; r < count; ++r)
+        rows[r] = prepared + block.rows[first + r] / fan_out * row_bytes;
       TileSums sums[kMostRows], ups[kMostRows];
       biased_tile(block.matrix, tile, rows, count, sums);
       if (swiglu) biased_tile(block.matrix, tile + width() / kTile, rows, count, ups);

@@ -1,4 +1,4 @@
-// The kernels as MLX primitives, so that they stay in the lazy graph, and their Python bindings.
+// The Python module: each operation checks its shapes and hands its buffers to a kernel.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -6,97 +6,13 @@
 
 #include "attention.h"
 #include "gated_delta.h"
-#include "gemm.h"
 #include "matmul.h"
-#include "mlx/backend/cpu/encoder.h"
-#include "mlx/ops.h"
-#include "mlx/primitives.h"
 #include "pick.h"
-
-namespace mx = mlx::core;
-namespace nb = nanobind;
+#include "primitive.h"
+#include "training_ops.h"
 
 namespace mtp {
 namespace {
-
-using Arrays = std::vector<mx::array>;
-using OptionalArray = std::optional<mx::array>;
-using OptionalNorm = std::optional<std::pair<mx::array, float>>;
-using Job = std::function<void()>;
-
-Pool* pool = nullptr;  // never freed: its threads outlive the interpreter
-
-mx::Stream cpu_stream() { return mx::default_stream(mx::Device::cpu); }
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-Type type_of(mx::Dtype dtype) {
-  if (dtype == mx::float16) return Type::f16;
-  return dtype == mx::bfloat16 ? Type::bf16 : Type::f32;
-}
-
-// An absent operand travels as an empty array, so that every operand keeps its index.
-mx::array or_empty(const OptionalArray& array) {
-  static const mx::array* empty = new mx::array(std::initializer_list<float>{});
-  return array ? *array : *empty;
-}
-mx::array gain_of(const OptionalNorm& norm) { return norm ? norm->first : or_empty({}); }
-float eps_of(const OptionalNorm& norm) { return norm ? norm->second : 0; }
-
-Tensor tensor(const mx::array& array) {
-  if (array.size() == 0) return {};
-  return {const_cast<char*>(array.data<char>()), type_of(array.dtype())};
-}
-
-void allocate(mx::array& out) { out.set_data(mx::allocator::malloc(out.nbytes())); }
-
-// Runs `plan` once the buffers exist. The job that it returns runs on the stream's thread.
-class Kernel : public mx::Primitive {
- public:
-  using Plan = std::function<Job(const Arrays&, Arrays&)>;
-  Kernel(const char* name, Plan plan) : Primitive(cpu_stream()), name_(name), plan_(std::move(plan)) {}
-
-  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
-    auto& encoder = mx::cpu::get_command_encoder(stream());
-    Arrays dense = inputs;
-    for (mx::array& input : dense) {
-      if (!input.flags().row_contiguous && !takes_strides()) input = compact(input, encoder);
-    }
-    encoder.dispatch(plan_(dense, outputs));
-  }
-  void eval_gpu(const Arrays&, Arrays&) override { throw std::runtime_error("CPU only"); }
-  const char* name() const override { return name_; }
-
- protected:
-  virtual bool takes_strides() const { return false; }
-
- private:
-  static mx::array compact(const mx::array& view, mx::cpu::CommandEncoder& encoder) {
-    mx::array copy(view.shape(), view.dtype(), nullptr, {});
-    allocate(copy);
-    encoder.add_temporary(copy);
-    encoder.dispatch([from = view.data<char>(), to = copy.data<char>(), shape = view.shape(),
-                      strides = view.strides(), count = view.size(), item = view.itemsize()] {
-      for (size_t i = 0; i < count; ++i) {
-        int64_t at = 0, rest = i;
-        for (int axis = shape.size() - 1; axis >= 0; rest /= shape[axis--]) {
-          at += rest % shape[axis] * strides[axis];
-        }
-        std::memcpy(to + i * item, from + at * int64_t(item), item);
-      }
-    });
-    return copy;
-  }
-
-  const char* name_;
-  Plan plan_;
-};
-
-mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays inputs, Kernel::Plan plan) {
-  return mx::array(std::move(shape), dtype, std::make_shared<Kernel>(name, std::move(plan)), std::move(inputs));
-}
 
 // `format` is [outputs, inputs, bits, group size].
 Layout layout_of(const std::vector<int>& format, mx::Dtype dtype) {
@@ -117,17 +33,18 @@ mx::array matmul(const mx::array& x, const mx::array& tiles, const std::vector<i
   require(x.size() > 0 && x.shape(-1) == op.layout.inputs, "matmul: x does not fit the matrix");
   require(!residual || residual->shape() == shape, "matmul: the residual has the wrong shape");
   Arrays inputs{x, tiles, or_empty(bias), gain_of(norm), or_empty(residual), or_empty(experts)};
-  return launch("Matmul", shape, dtype, std::move(inputs), [op](const Arrays& in, Arrays& out) mutable -> Job {
-    allocate(out[0]);
-    op.x = tensor(in[0]);
-    op.weights = in[1].data<char>();
-    op.bias = tensor(in[2]);
-    op.norm.gain = tensor(in[3]);
-    op.residual = tensor(in[4]);
-    op.experts = reinterpret_cast<const uint32_t*>(tensor(in[5]).data);
-    op.out = tensor(out[0]);
-    return [op] { op.run(*pool); };
-  });
+  return launch("Matmul", shape, dtype, std::move(inputs),
+                [op](const Arrays& in, Arrays& out) mutable -> Job {
+                  allocate(out[0]);
+                  op.x = tensor(in[0]);
+                  op.weights = in[1].data<char>();
+                  op.bias = tensor(in[2]);
+                  op.norm.gain = tensor(in[3]);
+                  op.residual = tensor(in[4]);
+                  op.experts = reinterpret_cast<const uint32_t*>(tensor(in[5]).data);
+                  op.out = tensor(out[0]);
+                  return [op] { op.run(*pool); };
+                });
 }
 
 mx::array embed(const mx::array& ids, const mx::array& tiles, const std::vector<int>& format,
@@ -136,32 +53,36 @@ mx::array embed(const mx::array& ids, const mx::array& tiles, const std::vector<
   const int count = ids.size();
   const uint32_t last = format[0] - 1;
   Arrays inputs{ids.itemsize() == 4 ? ids : mx::astype(ids, mx::uint32), tiles};
-  return launch("Embed", {count, layout.inputs}, mx::float32, std::move(inputs), [=](const Arrays& in, Arrays& out) -> Job {
-    allocate(out[0]);
-    return [=, id = in[0].data<uint32_t>(), table = in[1].data<char>(), rows = out[0].data<float>()] {
-      for (int i = 0; i < count; ++i) {
-        const uint32_t row = std::min(id[i], last);
-        unpack_output(table + row / kTile * layout.tile_bytes(), layout, row % kTile, rows + size_t(i) * layout.inputs);
-      }
-    };
-  });
+  return launch("Embed", {count, layout.inputs}, mx::float32, std::move(inputs),
+                [=](const Arrays& in, Arrays& out) -> Job {
+                  allocate(out[0]);
+                  return [=, id = in[0].data<uint32_t>(), table = in[1].data<char>(),
+                          rows = out[0].data<float>()] {
+                    for (int i = 0; i < count; ++i) {
+                      const uint32_t row = std::min(id[i], last);
+                      unpack_output(table + row / kTile * layout.tile_bytes(), layout, row % kTile,
+                                    rows + size_t(i) * layout.inputs);
+                    }
+                  };
+                });
 }
 
 mx::array rms_norm(const mx::array& x, const mx::array& gain, float eps) {
   const int width = x.shape(-1);
   const size_t size = x.size();
   require(gain.size() == size_t(width), "rms_norm: the gain has the wrong size");
-  return launch("RMSNorm", x.shape(), x.dtype(), {x, gain}, [=](const Arrays& in, Arrays& out) -> Job {
-    allocate(out[0]);
-    return [=, from = tensor(in[0]), norm = Norm{tensor(in[1]), eps}, to = tensor(out[0])] {
-      std::vector<float> row(width);
-      for (size_t at = 0; at < size; at += width) {
-        (from + at).read(row.data(), width);
-        norm.apply(row.data(), width);
-        (to + at).write(row.data(), width);
-      }
-    };
-  });
+  return launch(
+      "RMSNorm", x.shape(), x.dtype(), {x, gain}, [=](const Arrays& in, Arrays& out) -> Job {
+        allocate(out[0]);
+        return [=, from = tensor(in[0]), norm = Norm{tensor(in[1]), eps}, to = tensor(out[0])] {
+          std::vector<float> row(width);
+          for (size_t at = 0; at < size; at += width) {
+            (from + at).read(row.data(), width);
+            norm.apply(row.data(), width);
+            (to + at).write(row.data(), width);
+          }
+        };
+      });
 }
 
 // `sizes` is [heads, kv_heads, head_dim, window, gated]. `buffers` holds each span's keys and
@@ -201,14 +122,17 @@ Arrays attention(const mx::array& qkv, const mx::array& rope, const std::vector<
     }
     return [op] { op.run(*pool); };
   };
-  return mx::array::make_arrays(std::move(shapes), dtypes, std::make_shared<Kernel>("Attention", std::move(plan)), inputs);
+  return mx::array::make_arrays(std::move(shapes), dtypes,
+                                std::make_shared<Kernel>("Attention", std::move(plan)), inputs);
 }
 
 // `inputs` is [x, conv, a_log, dt_bias, gain, window, memory]. Returns [output, window, memory].
 Arrays gated_delta(const Arrays& inputs, int key_heads, float eps) {
   const mx::array &x = inputs[0], &window = inputs[5], &memory = inputs[6];
-  require(memory.dtype() == mx::float32 && x.size() > 0, "gated_delta: needs rows and float32 memory");
-  GatedDelta op{x.shape(0), key_heads, memory.shape(0), memory.shape(2), memory.shape(1), inputs[1].shape(0)};
+  require(memory.dtype() == mx::float32 && x.size() > 0,
+          "gated_delta: needs rows and float32 memory");
+  GatedDelta op{x.shape(0),      key_heads,       memory.shape(0),
+                memory.shape(2), memory.shape(1), inputs[1].shape(0)};
   auto plan = [op, eps](const Arrays& in, Arrays& out) mutable -> Job {
     for (mx::array& output : out) allocate(output);
     op.x = tensor(in[0]);
@@ -223,78 +147,24 @@ Arrays gated_delta(const Arrays& inputs, int key_heads, float eps) {
     op.new_memory = out[2].data<float>();
     return [op] { op.run(*pool); };
   };
-  return mx::array::make_arrays({{op.rows, op.value_heads * op.value_dim}, window.shape(), memory.shape()},
-                                {x.dtype(), x.dtype(), mx::float32},
-                                std::make_shared<Kernel>("GatedDelta", std::move(plan)), inputs);
+  return mx::array::make_arrays(
+      {{op.rows, op.value_heads * op.value_dim}, window.shape(), memory.shape()},
+      {x.dtype(), x.dtype(), mx::float32}, std::make_shared<Kernel>("GatedDelta", std::move(plan)),
+      inputs);
 }
 
 mx::array pick(const mx::array& logits, float temp, float top_p, float min_p, int top_k,
                const std::vector<uint64_t>& keys) {
   require(logits.ndim() == 2 && size_t(logits.shape(0)) == keys.size(), "pick: needs a key a row");
   const Pick op{logits.shape(1), temp, top_p, min_p, top_k};
-  return launch("Pick", {logits.shape(0)}, mx::uint32, {logits}, [=](const Arrays& in, Arrays& out) -> Job {
-    allocate(out[0]);
-    return [=, rows = tensor(in[0]), picks = out[0].data<uint32_t>()] {
-      pool->run(keys.size(), [&](int r) { picks[r] = op.run(rows + size_t(r) * op.vocabulary, keys[r]); });
-    };
-  });
-}
-
-// For training: MLX's own takes 20 ns an element on x86.
-mx::array exp(const mx::array& x) {
-  require(x.dtype() == mx::float32, "exp: needs float32");
-  return launch("Exp", x.shape(), mx::float32, {x}, [](const Arrays& in, Arrays& out) -> Job {
-    allocate(out[0]);
-    return [from = in[0].data<float>(), to = out[0].data<float>(), size = in[0].size()] {
-      constexpr size_t kChunk = 1 << 14;
-      pool->run(size / kChunk + 1, [&](int chunk) {
-        size_t i = chunk * kChunk, end = std::min(i + kChunk, size);
-        for (; i + kLanes <= end; i += kLanes) store(to + i, exponential(load<Floats>(from + i)));
-        for (; i < end; ++i) to[i] = exponential(splat(from[i]))[0];
+  return launch(
+      "Pick", {logits.shape(0)}, mx::uint32, {logits}, [=](const Arrays& in, Arrays& out) -> Job {
+        allocate(out[0]);
+        return [=, rows = tensor(in[0]), picks = out[0].data<uint32_t>()] {
+          pool->run(keys.size(),
+                    [&](int r) { picks[r] = op.run(rows + size_t(r) * op.vocabulary, keys[r]); });
+        };
       });
-    };
-  });
-}
-
-mx::array gemm(const mx::array& a, const mx::array& b);
-
-class GemmKernel : public Kernel {
- public:
-  GemmKernel() : Kernel("Gemm", plan) {}
-
-  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
-             const Arrays&) override {
-    Arrays gradients;
-    for (int argument : argnums) {
-      gradients.push_back(argument == 0 ? gemm(cotangents[0], mx::swapaxes(primals[1], -1, -2))
-                                        : gemm(mx::swapaxes(primals[0], -1, -2), cotangents[0]));
-    }
-    return gradients;
-  }
-
- private:
-  bool takes_strides() const override { return true; }
-
-  static Strided strided(const mx::array& m) {
-    return {m.data<float>(), m.ndim() == 3 ? m.strides(0) : 0, m.strides(-2), m.strides(-1)};
-  }
-
-  static Job plan(const Arrays& in, Arrays& out) {
-    allocate(out[0]);
-    Gemm op{in[0].ndim() == 3 ? in[0].shape(0) : 1, in[0].shape(-2), in[0].shape(-1), in[1].shape(-1),
-            strided(in[0]), strided(in[1]), out[0].data<float>()};
-    return [op] { op.run(*pool); };
-  }
-};
-
-mx::array gemm(const mx::array& a, const mx::array& b) {
-  require(a.dtype() == mx::float32 && b.dtype() == mx::float32, "gemm: needs float32");
-  require(a.ndim() == b.ndim() && (a.ndim() == 2 || (a.ndim() == 3 && a.shape(0) == b.shape(0))) &&
-              a.shape(-1) == b.shape(-2),
-          "gemm: the shapes do not fit");
-  mx::Shape shape = a.shape();
-  shape.back() = b.shape(-1);
-  return mx::array(std::move(shape), mx::float32, std::make_shared<GemmKernel>(), {a, b});
 }
 
 // Reads the array and does next to nothing with it: the bandwidth that the matmul is held to.
@@ -331,7 +201,7 @@ NB_MODULE(MTP_MODULE, module) {
   module.def("attention", mtp::attention);
   module.def("gated_delta", mtp::gated_delta);
   module.def("pick", mtp::pick);
-  module.def("exp", mtp::exp);
+  module.def("exp", mtp::exp_of);
   module.def("gemm", mtp::gemm);
   module.def("read_through", mtp::read_through);
 }

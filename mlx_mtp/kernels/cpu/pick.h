@@ -86,7 +86,8 @@ struct Pick {
     Floats u = (to_floats((Ints)(bits >> 1)) + 0.5f) * 0x1p-31f;
     u = u > 0x1.fffffep-1f ? splat(0x1.fffffep-1f) : u;
     // -log1p(-u): the series keeps the precision that 1 - u would lose.
-    const Floats series = u * fmadd(u, fmadd(u, fmadd(u, splat(0.25f), splat(1.0f / 3)), splat(0.5f)), splat(1));
+    const Floats series =
+        u * fmadd(u, fmadd(u, fmadd(u, splat(0.25f), splat(1.0f / 3)), splat(0.5f)), splat(1));
     return -logarithm(u < 1.0f / 32 ? series : -logarithm(1.0f - u));
   }
 
@@ -97,7 +98,8 @@ struct Pick {
     for (int lane = 0; lane < kLanes; ++lane) ids[lane] = lane;
     for (int i = 0; i < padded(); i += kLanes, ids += kLanes) {
       const Floats gap = load<Floats>(scores + i) - peak, out = splat(-INFINITY);
-      store(scores + i, max_lane(gap) >= floor ? (gap >= floor ? gap / temp + gumbel(ids, key) : out) : out);
+      store(scores + i,
+            max_lane(gap) >= floor ? (gap >= floor ? gap / temp + gumbel(ids, key) : out) : out);
     }
   }
 };

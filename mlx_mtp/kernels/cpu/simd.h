@@ -120,7 +120,8 @@ MTP_INLINE Floats logarithm(Floats x) {
   Ints n = ((Ints)x - 0x3f3504f3) >> 23;  // the constant is sqrt(1/2)
   Floats m = (Floats)((Words)x - ((Words)n << 23)), s = (m - 1.0f) / (m + 1.0f);
   Floats series = splat(2.0f / 9);
-  for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = fmadd(series, s * s, splat(term));
+  for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f})
+    series = fmadd(series, s * s, splat(term));
   return fmadd(to_floats(n), splat(0.693147181f), series * s);
 }
 

@@ -137,7 +137,8 @@ void dense_tile(const char* tile, int inputs, const char* const* rows, TileSums*
     }
     MTP_UNROLL for (int r = 0; r < Rows; ++r) {
       Floats x = splat(load<float>(rows[r] + i * sizeof(float)));
-      MTP_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = fmadd(weights[v], x, sums[r][v]);
+      MTP_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] =
+          fmadd(weights[v], x, sums[r][v]);
     }
   }
   MTP_UNROLL for (int r = 0; r < Rows; ++r) {
