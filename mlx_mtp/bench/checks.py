@@ -1,7 +1,8 @@
 """What can make a figure wrong or misleading: tokens that differ from off's, and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 
 from mlx_mtp.bench.runs import OFF, Arm, Trial
@@ -30,20 +31,31 @@ class Difference:
     answers: int
 
 
-def loops(tokens: Sequence[int]) -> bool:
-    """Whether the answer's last third is almost all phrases that it had already used.
+def is_looping(trial: Trial) -> bool:
+    answer = trial.runs[OFF]
+    return loops(answer.tokens, answer.text)
+
+
+@cache
+def loops(tokens: tuple[int, ...], text: str) -> bool:
+    # Words too, since nesting can loop while its indentation, and so its tokens, keep changing.
+    return _ends_repeating(tokens) or _ends_repeating(text.split())
+
+
+def _ends_repeating(items: Sequence[Hashable]) -> bool:
+    """Whether the last third is almost all phrases that came before.
 
     Phrases rather than a strict period, since a numbered list can loop while its numbers rise.
     """
-    seen: set[tuple[int, ...]] = set()
+    seen: set[tuple[Hashable, ...]] = set()
     repeated: set[int] = set()
-    for start in range(len(tokens) - _PHRASE + 1):
-        phrase = tuple(tokens[start : start + _PHRASE])
+    for start in range(len(items) - _PHRASE + 1):
+        phrase = tuple(items[start : start + _PHRASE])
         if phrase in seen:
             repeated.update(range(start, start + _PHRASE))
         seen.add(phrase)
-    tail = max(len(tokens) // 3, _SHORTEST_LOOP)
-    return sum(at >= len(tokens) - tail for at in repeated) >= _LOOPING_SHARE * tail
+    tail = max(len(items) // 3, _SHORTEST_LOOP)
+    return sum(at >= len(items) - tail for at in repeated) >= _LOOPING_SHARE * tail
 
 
 def first_difference(

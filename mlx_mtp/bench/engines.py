@@ -18,8 +18,8 @@ from mlx_mtp.engine.stats import Stats
 
 Loader = Callable[[], tuple[Model, Any]]
 
-# A probe of a two-token prompt and a two-token answer, and the shortest trial after it.
-_FEWEST_STOCK_ROWS = 24
+# The tokens in the smallest warm-up and the shortest trial.
+_FEWEST_STOCK_ROWS = 40
 
 
 class Engines:
@@ -73,7 +73,8 @@ class Engines:
             )
         else:
             tokens, stats = self._run_ours(arm, job)
-        return Run(tuple(tokens), stats, weights + max(mx.get_peak_memory() - before, 0))
+        peak = weights + max(mx.get_peak_memory() - before, 0)
+        return Run(tuple(tokens), self.tokenizer.decode(tokens), stats, peak)
 
     def _run_ours(self, arm: Arm, job: Job) -> tuple[list[int], Stats]:
         assert arm.depth is not None

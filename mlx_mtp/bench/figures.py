@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from statistics import fmean
 
-from mlx_mtp.bench.checks import loops
+from mlx_mtp.bench.checks import is_looping
 from mlx_mtp.bench.ratios import Ratio, ratio_of_totals
 from mlx_mtp.bench.runs import AUTO, OFF, STOCK, Arm, Run, Trial
 from mlx_mtp.engine.stats import Stats
@@ -106,10 +106,6 @@ def arm_figures(arm: Arm, trials: Sequence[Trial]) -> ArmFigures:
         tokens_per_round=decoded.tokens_per_round,
         peak_memory_gb=max(run.peak_bytes for run in runs) / 1e9,
     )
-
-
-def is_looping(trial: Trial) -> bool:
-    return loops(trial.runs[OFF].tokens)
 
 
 def _without_loops(trials: Sequence[Trial]) -> Sequence[Trial]:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mlx_mtp.bench.checks import Difference, first_difference
-from mlx_mtp.bench.figures import Group, group_figures, is_looping
+from mlx_mtp.bench.checks import Difference, first_difference, is_looping
+from mlx_mtp.bench.figures import Group, group_figures
 from mlx_mtp.bench.ladder import Measurements
 from mlx_mtp.bench.prompts import LONG
 from mlx_mtp.bench.runs import OFF, STOCK, Arm, Trial

@@ -132,13 +132,19 @@ class Ladder:
             )
 
         self._run_trials(self.result.trials, arms, plan.jobs, pace, deadline)
-        ran = {trial.job.name for trial in self.result.trials}
-        if missed := {job.name for job in plan.jobs} - ran:
+        self._note_missed(plan.jobs)
+        return plan.jobs, paces[OFF]
+
+    def _note_missed(self, planned: Sequence[Job]) -> None:
+        ran = [trial.job for trial in self.result.trials]
+        done, wanted = (len({job.name for job in jobs}) for jobs in (ran, planned))
+        if done < wanted:
+            kinds = sorted({job.kind for job in planned} - {job.kind for job in ran})
+            gaps = f", and none of kind {', '.join(kinds)}" if kinds else ""
             self.result.notes.append(
-                f"The time allowed {len(ran):,} of the {len(ran) + len(missed):,} prompts. "
+                f"The time allowed {done:,} of the {wanted:,} prompts{gaps}. "
                 "Raise --minutes to run more."
             )
-        return plan.jobs, paces[OFF]
 
     def _measure_stock(self, jobs: Sequence[Job], off_pace: Pace, seconds: float) -> None:
         deadline, trials = self.clock() + seconds, self.result.stock_trials

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from mlx_mtp.bench.checks import Difference
+from mlx_mtp.bench.checks import Difference, is_looping
 from mlx_mtp.bench.document import (
     Bar,
     Chart,
@@ -15,7 +15,7 @@ from mlx_mtp.bench.document import (
     header_facts,
     three_digits,
 )
-from mlx_mtp.bench.figures import ArmFigures, Group, is_looping
+from mlx_mtp.bench.figures import ArmFigures, Group
 from mlx_mtp.bench.findings import AtTemperature, Findings
 from mlx_mtp.bench.ladder import Measurements
 from mlx_mtp.bench.prompts import LONG
@@ -198,5 +198,6 @@ def _trial_data(trial: Trial) -> dict[str, Any]:
         "temp": job.temp,
         "max_tokens": job.max_tokens,
         "loops": is_looping(trial) if OFF in trial.runs else None,
+        "answer": trial.runs[OFF].text if OFF in trial.runs else None,
         "runs": runs,
     }

@@ -29,6 +29,9 @@ class Outputs:
 
     def __init__(self, targets: Mapping[str, str | None], prompts: Path | None) -> None:
         """`targets` gives each flag a file's name, `STDOUT` or None."""
+        plot = targets.get("--plot")
+        if plot is not None and not plot.lower().endswith(".svg"):
+            raise MTPError(f"--plot draws SVG, so give it a name that ends in .svg, not {plot}.")
         piped = [flag for flag, name in targets.items() if name == STDOUT]
         if len(piped) > 1:
             raise MTPError(f"{' and '.join(piped)} cannot share stdout. Give one of them a file.")
@@ -57,8 +60,6 @@ class Outputs:
 
 def _writable_path(flag: str, name: str) -> Path:
     given = Path(name).expanduser()
-    if flag == "--plot" and given.suffix.lower() != ".svg":
-        raise MTPError(f"--plot draws SVG, so give it a name that ends in .svg, not {name}.")
     path = Path(os.path.realpath(given))
     try:
         if name.endswith(os.sep) or (given.exists() and not given.is_file()):

@@ -41,6 +41,7 @@ class Run:
     """`peak_bytes` is the arm's own weights and working memory, whatever else was loaded."""
 
     tokens: tuple[int, ...]
+    text: str
     stats: Stats
     peak_bytes: int
 

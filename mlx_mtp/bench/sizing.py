@@ -11,9 +11,11 @@ from mlx_mtp.bench.runs import Job
 
 FULL_ANSWER, LONG_PROMPT = 256, 2000
 # Below a fair answer, it is better to run fewer prompts than to shorten them all further.
-_FAIR_ANSWER, _SHORTEST_ANSWER = 96, 8
+_FAIR_ANSWER, _SHORTEST_ANSWER = 64, 8
 _SHORTEST_LONG_PROMPT, _ANSWER_TO_LONG_PROMPT = 256, 48
 _LONG_SHARE = 0.35
+# Paces are estimates, and a plan that filled all the time would lose its last job.
+_PLANNED_SHARE = 0.9
 _WANTED_REPEATS = 2
 _WANTED_STOCK_TRIALS = 4
 
@@ -34,13 +36,14 @@ def plan_ladder(
     pace: Pace,
     seconds: float,
 ) -> Plan:
-    seconds /= len(temps)
+    seconds *= _PLANNED_SHARE / len(temps)
     whole = [Job(p.name, p.kind, encoder.encode(p), 0) for p in prompts if not p.document]
     plan = Plan([])
     for prompt in (prompt for prompt in prompts if prompt.document):
         share = seconds * (_LONG_SHARE if whole else 1)
         cut = _plan_long(prompt, encoder, max_tokens or _ANSWER_TO_LONG_PROMPT, pace, share)
-        seconds -= min(share, _WANTED_REPEATS * sum(map(pace.seconds, cut.jobs)))
+        once = sum(map(pace.seconds, cut.jobs))
+        seconds -= max(once, min(share, _WANTED_REPEATS * once))
         plan = Plan(plan.jobs + cut.jobs, plan.notes + cut.notes)
 
     if whole:
@@ -56,8 +59,7 @@ def plan_stock(jobs: Sequence[Job], pace: Pace, seconds: float) -> Plan:
     """The ladder's jobs, cut down if stock is too slow for a few of them. Off gets the same."""
     short = [job for job in jobs if job.kind != LONG] or list(jobs)
     temps = len({job.temp for job in jobs})
-    each = seconds / max(_WANTED_STOCK_TRIALS, temps)
-    # Tokens between the first and the last give stock's pace, so it needs a few.
+    each = seconds * _PLANNED_SHARE / max(_WANTED_STOCK_TRIALS, temps)
     most_prompt = max(_SHORTEST_ANSWER, int(each / 2 / pace.prefill))
 
     def fitted(job: Job) -> Job:

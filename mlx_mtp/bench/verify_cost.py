@@ -19,6 +19,8 @@ from mlx_mtp.models.trunk import Trunk
 
 DEFAULT_ROWS, DEFAULT_REPEATS = (1, 2, 3, 4, 5, 6, 7, 8), 20
 CONTEXT_TOKENS = 128
+# The pass that the verdict quotes: three drafts, which is a common best depth.
+TYPICAL_ROWS = 4
 _CONTEXT_SHARE = 0.25
 
 # The seconds of each timed pass, by its rows.
@@ -44,7 +46,7 @@ class Subject:
     @classmethod
     def of_shape(cls, name: str, kernels: str) -> "Subject":
         return cls(
-            f"{name} shape, random 4-bit weights",
+            f"{name} shape with random 4-bit weights",
             True,
             synthetic.synthetic_trunk(name, select_kernels(kernels)),
             lambda: synthetic.stock_outline(SHAPES[name]),
@@ -56,6 +58,7 @@ class Subject:
 class PassCosts:
     model: dict[str, Any]
     settings: dict[str, Any]
+    random_weights: bool
     ours: Timings = field(default_factory=dict)
     stock: Timings = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -87,8 +90,9 @@ class PassTimer:
 
     def fill(self, timings: Timings, name: str, passes: Passes, deadline: float) -> None:
         """Sweeps up and down the rows. The first is a warm-up, kept only if no other fits."""
+        by_need = sorted(self.rows, key=lambda rows: rows not in (1, TYPICAL_ROWS))
         for sweep in range(self.repeats + 1):
-            for rows in self.rows[:: -1 if sweep % 2 else 1]:
+            for rows in self.rows[:: -1 if sweep % 2 else 1] if sweep else by_need:
                 if timings and self.clock() + _expected_seconds(timings, rows) > deadline:
                     continue
                 self.on_progress(f"{name}, rows: {rows}")
@@ -108,12 +112,11 @@ def measure_passes(
     """Ctrl-C ends it early, with the passes that had finished. The subject's trunk is dropped."""
     assert subject.trunk is not None
     timer = PassTimer(sorted({1, *rows}), repeats, subject.trunk.vocab_size, on_progress, clock)
-    model = {
-        "name": subject.name,
-        "random_weights": subject.random_weights,
-        "kernels": machine.kernels_name(subject.trunk.kernels),
-    }
-    costs = PassCosts(model, {"minutes": minutes, "rows": timer.rows, "repeats": repeats})
+    costs = PassCosts(
+        model={"name": subject.name, "kernels": machine.kernels_name(subject.trunk.kernels)},
+        settings={"minutes": minutes, "rows": timer.rows, "repeats": repeats},
+        random_weights=subject.random_weights,
+    )
     seconds = minutes * 60 / (2 if with_stock else 1)
     try:
         with wired_memory.raised():

@@ -13,9 +13,8 @@ from mlx_mtp.bench.document import (
     header_facts,
     three_digits,
 )
-from mlx_mtp.bench.verify_cost import PassCosts, Timings
+from mlx_mtp.bench.verify_cost import TYPICAL_ROWS, PassCosts, Timings
 
-_VERDICT_ROWS = 4
 _HEADINGS = ("rows", "passes\ntimed", "median\nms", "spread\nms", "time ÷\none row")
 
 
@@ -47,6 +46,7 @@ def verify_report(costs: PassCosts) -> Document:
             )
     verdict = _verdict(ours, stock)
     data = header("verify-cost", costs.model, costs.settings) | {
+        "random_weights": costs.random_weights,
         "interrupted": costs.interrupted,
         "notes": notes,
         "verdict": verdict,
@@ -91,7 +91,7 @@ def _verdict(ours: dict[int, RowCost], stock: dict[int, RowCost]) -> str:
     def clause(costs: dict[int, RowCost]) -> str:
         if len(costs) == 1:
             return f"one row takes {three_digits(costs[1].median_s * 1e3)} ms"
-        rows = min((rows for rows in costs if rows > 1), key=lambda rows: abs(rows - _VERDICT_ROWS))
+        rows = min((rows for rows in costs if rows > 1), key=lambda rows: abs(rows - TYPICAL_ROWS))
         return f"{rows} rows cost {costs[rows].over_one_row:.2f} times one row"
 
     return clause(ours) + (f"; in stock mlx-lm, {clause(stock)}." if stock else ".")

@@ -1,0 +1,190 @@
+"""`mlx-mtp bench` from its flags to its output, on a tiny model."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from mlx_mtp import api
+from mlx_mtp.bench import stock
+from mlx_mtp.bench.encoding import PromptEncoder
+from mlx_mtp.bench.prompts import read_prompts
+from mlx_mtp.cli import options
+from tests import scripted, tiny
+from tests.cli.running import assert_clean_error, run_command
+
+LENGTH = 12
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text('{"prompt": "hi", "kind": "a"}\n{"prompt": "yo", "kind": "b"}\n')
+    return path
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch, dense, prompts):
+    """Runs on a model that is already loaded, with far more time than it needs."""
+
+    def bench(*flags, model=dense[0]):
+        monkeypatch.setattr(options, "load_from", lambda args: (model, dense[1]))
+        size = ("--max-tokens", LENGTH, "--repeats", 1, "--minutes", 600)
+        return run_command(capsys, "bench", "--prompts", prompts, *size, *flags)
+
+    return bench
+
+
+@pytest.fixture
+def through_api(monkeypatch):
+    """Installs a function that sees each run's options, and may change its responses."""
+    real = api.stream_generate
+
+    def install(watch):
+        def stream_generate(*args, **options):
+            responses = list(real(*args, **options))
+            watch(options | {"max_tokens": args[3], "prompt": args[2]}, responses)
+            yield from responses
+
+        monkeypatch.setattr(api, "stream_generate", stream_generate)
+
+    return install
+
+
+def test_one_run_writes_every_output(capsys, dense_folder, prompts, tmp_path):
+    files = {flag: tmp_path / "new" / name for flag, name in (("--json", "a"), ("--markdown", "b"))}
+    files["--plot"] = tmp_path / "c.svg"
+    flags = ["--model", dense_folder, "--prompts", prompts, "--depths", "1-2", "-m", 6]
+    flags += ["--repeats", 1, "--minutes", 600, *(part for pair in files.items() for part in pair)]
+    result = run_command(capsys, "bench", *flags)
+    data = json.loads(files["--json"].read_text())
+
+    assert result.status == 0 and result.out.endswith(f"Verdict: {data['verdict']}\n")
+    assert (data["format_version"], data["settings"]["depths"]) == (1, [1, 2])
+    assert data["machine"]["memory_gib"] and data["versions"]["mlx-lm"]
+    (found,) = data["temperatures"]
+    for group in (found["overall"], found["by_kind"]["a"], found["by_kind"]["b"]):
+        assert list(group["arms"]) == ["stock", "off", "depth 1", "depth 2", "auto"]
+    for trial in data["trials"] + data["stock_trials"]:
+        for run in trial["runs"].values():
+            decode_s = run["generated_tokens"] / run["decode_tps"]
+            assert run["prefill_s"] + decode_s == pytest.approx(run["wall_s"])
+    assert "| depth 2 |" in files["--markdown"].read_text()
+    assert "depth 2" in ElementTree.parse(files["--plot"]).getroot().itertext()
+
+
+def test_a_head_that_keeps_two_of_three_drafts_is_reported_so(bench, dense, prompts, monkeypatch):
+    """Rapid-MLX issue 2421: speculation was said to be on, yet its counts read 0."""
+    prompt = PromptEncoder(dense[1], None, {}).encode(read_prompts(prompts)[0])
+    answer = scripted.tokens_of(scripted.run(*dense, prompt, 60, depth=0))
+    model = scripted.with_script(dense[0], prompt, answer, accept_lengths=(2,))
+    # The answer ends with a whole round, so that no round is cut short.
+    end = next(at for at in range(8, 57, 3) if answer[at] not in answer[:at])
+    monkeypatch.setattr(dense[1], "eos_token_ids", {answer[end]})
+
+    flags = ("--kinds", "a", "--depths", 3, "--no-stock", "--max-tokens", 60, "--markdown")
+    row = "| depth 3 | 100.0% | 66.7% | 3.00 | 3.00 | 100 100 0 |"
+    assert row in bench(*flags, model=model).out.splitlines()
+
+
+def test_flags_reach_every_run(bench, dense, through_api):
+    seen = []
+    through_api(lambda options, _: seen.append(options))
+    flags = ("--temps", "0,0.8", "--seed", 7, "--max-depth", 2, "--depths", 4, "--no-stock")
+    result = bench(*flags, "--chat-template-config", '{"greeting": "Oh"}', "--json")
+
+    assert [each["temp"] for each in json.loads(result.out)["temperatures"]] == [0, 0.8]
+    timed = [options for options in seen if options["max_tokens"] == LENGTH]
+    assert {(o["depth"], o["max_depth"]) for o in timed} == {(0, None), (4, None), ("auto", 2)}
+    assert {o["sampler"] for o in timed} == {
+        api.make_sampler(temp, top_p=0.8, top_k=20, seed=7) for temp in (0, 0.8)
+    }
+    assert all("Oh" in dense[1].decode(list(options["prompt"])) for options in timed)
+
+
+def test_an_exact_arm_that_differs_fails_the_command(bench, through_api):
+    def corrupt(options, responses):
+        if options["depth"] == 1:
+            responses[-1].token ^= 1
+
+    through_api(corrupt)
+    result = bench("--depths", "1,2", "--no-stock")
+    assert result.status == 1 and "Verdict: FAILED: depth 1 wrote" in result.out
+
+
+def test_ctrl_c_prints_and_saves_the_arms_that_finished(bench, through_api, tmp_path):
+    def interrupt(options, _):
+        if options["depth"] == 2 and options["max_tokens"] == LENGTH:
+            raise KeyboardInterrupt
+
+    through_api(interrupt)
+    result = bench("--depths", "1,2", "--json", tmp_path / "out.json")
+    assert result.status == 130 and "\ndepth 1 " in result.out and "\ndepth 2 " not in result.out
+    assert json.loads((tmp_path / "out.json").read_text())["interrupted"]
+
+
+def test_with_no_head_only_off_and_stock_run(bench, dense):
+    headless = replace(dense[0], drafter=None)
+    data = json.loads(bench("--json", "--kinds", "a", model=headless).out)
+    assert list(data["temperatures"][0]["overall"]["arms"]) == ["stock", "off"]
+    assert "No MTP head" in data["notes"][0]
+    assert_clean_error(bench("--depths", 2, model=headless), "need an MTP head")
+
+
+def test_a_checkpoint_that_stock_cannot_load_leaves_stock_out(bench, dense, tmp_path):
+    folder = tiny.write_llama(tmp_path / "other")
+    (folder / "model.safetensors").unlink()
+    result = bench("--json", "--depths", 0, model=replace(dense[0], folder=folder))
+    assert result.status == 0 and "left out: it cannot load" in json.loads(result.out)["notes"][0]
+
+
+def test_stock_gets_the_adapter(bench, monkeypatch, tmp_path):
+    adapters = []
+    monkeypatch.setattr(stock, "load_adapters", lambda model, path: adapters.append(path) or model)
+    bench("--adapter-path", tmp_path, "--depths", 0, "--kinds", "a")
+    assert adapters == [str(tmp_path)]
+
+
+def test_a_prompt_too_long_for_the_model_is_named(bench, prompts):
+    prompts.write_text(f'"hi"\n"{"x" * 5000}"')
+    assert_clean_error(bench(), "prompts.jsonl, line 2 has 5,0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--prompts missing.txt", "Cannot read missing.txt"),
+        ("--kinds poetry", "from: code, prose, structured, editing, long"),
+        ("--depths 1,16", "from 0 to 15, not '16'"),
+        ("--depths 5-1", "not '5-1'"),
+        ("--max-depth 99", "from 0 to 15"),
+        ("--temps 0,hot", "not 'hot'"),
+        ("--temps 0-1", "not '0-1'"),
+        ("--minutes nan", "needs a number"),
+        ("--max-tokens 1", "from 2 up"),
+        ("--json --markdown", "cannot share stdout"),
+        ("--json a --markdown ./a", "both name"),
+        ("--prompts prompts.jsonl --json prompts.jsonl", "both name"),
+        ("--json .", "needs a file's name"),
+        ("--json prompts.jsonl/a", "Cannot write"),
+        ("--plot a.png", "ends in .svg"),
+        ("--plot -", "ends in .svg"),
+        ("--synthetic 4b", "Add --verify-cost"),
+        ("--rows 4", "Add --verify-cost"),
+        ("--verify-cost --seed 0", "--seed is for the ladder"),
+        ("--verify-cost --synthetic 5b", "needs one of"),
+        ("--verify-cost --synthetic 4b --model m", "--model is for a real checkpoint"),
+    ],
+)
+def test_bad_flags_are_refused_before_loading(capsys, monkeypatch, prompts, flags, cause):
+    monkeypatch.chdir(prompts.parent)
+    monkeypatch.delattr(options, "load_from")
+    assert_clean_error(run_command(capsys, "bench", *flags.split()), cause)
+
+
+def test_help_does_not_import_mlx():
+    code = "import sys, mlx_mtp.cli.bench; sys.exit('mlx' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
