@@ -137,6 +137,11 @@ def _time_ours(trunk: Trunk, timer: PassTimer, seconds: float, costs: PassCosts)
     timer.on_progress("warming up")
     context = _affordable_context(timer, OurPasses(trunk, timer.tokens(1)), seconds)
     costs.settings["context_tokens"] = context = max(context, 1)
+    if context < CONTEXT_TOKENS:
+        costs.notes.append(
+            f"There was no time to read a context of {CONTEXT_TOKENS} tokens, so the passes follow "
+            "one token. Raise --minutes to include it."
+        )
     timer.fill(costs.ours, "ours", OurPasses(trunk, timer.tokens(context)), deadline)
 
 

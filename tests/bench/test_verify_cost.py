@@ -1,4 +1,5 @@
 import json
+from itertools import count
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -7,7 +8,7 @@ import pytest
 from mlx_mtp.bench import machine, stock, synthetic
 from mlx_mtp.bench.passes import OurPasses, StockPasses
 from mlx_mtp.bench.shapes import SHAPES, Shape
-from mlx_mtp.bench.verify_cost import PassCosts, PassTimer
+from mlx_mtp.bench.verify_cost import PassCosts, PassTimer, Subject, measure_passes
 from mlx_mtp.bench.verify_report import verify_report
 from mlx_mtp.kernels.select import select_kernels
 from tests.cli.running import assert_clean_error, run_command
@@ -72,6 +73,12 @@ def test_slow_passes_stop_at_the_deadline_and_the_report_says_so():
     timer_on(clock, rows=(1, 2, 3, 4)).fill(costs.stock, "stock", passes, deadline=150)
     assert clock() <= 150 and list(costs.stock) == [1, 4]
     assert "before stock's passes of 2, 3 rows" in verify_report(costs).notes[-1]
+
+
+def test_a_context_that_takes_too_long_is_left_out_openly(dense):
+    subject = Subject.of_checkpoint(lambda: dense, None)
+    costs = measure_passes(subject, [2], 1, minutes=1, with_stock=False, clock=count(0, 4).__next__)
+    assert costs.settings["context_tokens"] == 1 and "no time to read a context" in costs.notes[0]
 
 
 def test_every_pass_follows_the_same_context(dense):
