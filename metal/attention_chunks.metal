@@ -107,16 +107,32 @@ for (int q = 0; q < 4; q++) {
 }
 
 // Values: a SIMD group to 32 dimensions, and each of its teams to every fourth key.
+const int past_count = min(positions[0] + 1 - first_key, key_count);
 for (int first = 32 * simd; first < DIM; first += CHUNK) {
   const int own = min(first + 4 * member, DIM - 4);
   float4 sums[4] = {float4(0.0f), float4(0.0f), float4(0.0f), float4(0.0f)};
+  int key = team;
   UNROLL_BY_4
-  for (int key = team; key < key_count; key += 4) {
+  for (; key < past_count; key += 4) {
     const float4 part = load_four(values + origin + key * DIM + own);
     const float4 weights = float4(scores[key]);
     UNROLL
     for (int i = 0; i < 4; i++) {
       sums[i] = fma(weights, float4(part[i]), sums[i]);
+    }
+  }
+  // A query skips the keys of later rows. Their weight is 0, but 0 times an overflow is NaN.
+  for (; key < key_count; key += 4) {
+    const float4 part = load_four(values + origin + key * DIM + own);
+    const float4 weights = float4(scores[key]);
+    UNROLL
+    for (int q = 0; q < 4; q++) {
+      if (first_key + key <= positions[q]) {
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+          sums[i][q] = fma(weights[q], part[i], sums[i][q]);
+        }
+      }
     }
   }
   UNROLL
