@@ -23,7 +23,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the cpu kernels
 def own_cache_and_clock(tmp_path, monkeypatch):
     """Every call takes one millisecond."""
     clock = functools.partial(next, itertools.count(step=0.001))
-    stopwatch = Stopwatch(clock, chain=1, repeats=1, less_overhead=False)
+    stopwatch = Stopwatch(clock, chain=1, repeats=1, patience=0, less_overhead=False)
     examiner = Examiner(stopwatch, survey._CPU_EXAMINER.row_counts, survey._CPU_EXAMINER.tolerance)
     monkeypatch.setattr(survey, "_CPU_EXAMINER", examiner)
     monkeypatch.setattr(store, "cache_dir", lambda: tmp_path)

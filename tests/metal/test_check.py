@@ -9,15 +9,16 @@ import pytest
 
 from mlx_mtp.kernels.gpu import store
 from mlx_mtp.kernels.gpu.backend import MetalKernels
-from mlx_mtp.kernels.gpu.check import Trial
+from mlx_mtp.kernels.gpu.check import PASSES, Trial
 from mlx_mtp.kernels.gpu.checker import Checker
 from mlx_mtp.kernels.gpu.findings import Examiner
-from mlx_mtp.kernels.gpu.own_operations import Matmul, Product
+from mlx_mtp.kernels.gpu.own_operations import Matmul, MixExperts, Product
 from mlx_mtp.kernels.gpu.timing import Stopwatch
 from mlx_mtp.metal import library
 from tests import tiny
 from tests.kernels.test_conformance import normal, random_matrix
 from tests.metal.device import QUICK, checked_kernels, editing, unchecked_kernels
+from tests.metal_sim.buffers import address_of
 
 
 def is_checked_at_load(factory=QUICK, outputs=16):
@@ -96,6 +97,20 @@ def test_a_lookup_first_met_while_training_is_checked_inside_the_gradient(notice
     assert (kernels.name, notices()) == ("metal", "")
 
 
+def test_the_check_binds_constant_inputs_at_offsets_that_metal_allows():
+    shapes = [(2, 64), (2,), (64,), (1,), (64,)]
+    operation = MixExperts(None, [normal(1, *shape, dtype=mx.bfloat16) for shape in shapes])
+    misalignments = set()
+
+    def variant(operand, inputs, state):
+        misalignments.update(address_of(memoryview(x)) % 4 for x in inputs if x.size < 8)
+        return operation.stock(operand, inputs, state)
+
+    trial = Trial(operation)
+    trial.results(variant, None, trial.inputs, PASSES)
+    assert misalignments == {0}
+
+
 def test_a_rehearsal_launches_and_submits_nothing(dense_folder, load_with):
     calls = []
     kernels = unchecked_kernels(lambda **definition: calls.append(definition))
@@ -118,6 +133,18 @@ def test_the_stopwatch_takes_the_best_turn_less_the_overhead_over_different_matr
     stopwatch = Stopwatch(lambda: next(readings), chain=4, repeats=2)
     assert stopwatch.seconds(Trial(operation), {"it": variant}, 5) == {"it": (42 - 2) / 4}
     assert used == [(False, 5), (True, 5)] * 4
+
+
+@pytest.mark.parametrize(("warm", "turns"), [(0.05, 3), (0.008, 8), (0.0001, 15)])
+def test_the_stopwatch_gives_quick_calls_more_turns_so_that_the_gpu_wakes(warm, turns):
+    matrix = random_matrix((8, 64), 4, 64, mx.float32)
+    operation = Matmul(Product(matrix, False, mx.float32), [normal(1, 64)])
+    # The first three turns take three times as long. The idle chain takes no time.
+    times = [warm * (3 if turn < 3 else 1) for turn in range(turns)]
+    readings = iter([reading for time in times for reading in (0, 0, 0, time)])
+    stopwatch = Stopwatch(lambda: next(readings), chain=1, patience=0.11)
+    assert stopwatch.seconds(Trial(operation), {"it": operation.stock}, 1) == {"it": min(times)}
+    assert next(readings, None) is None
 
 
 def test_the_stopwatch_can_chain_every_operation_of_a_model(tmp_path, load_with, notices):

@@ -88,7 +88,12 @@ class Trial:
     def results(
         self, variant: Variant, operand: Any, inputs: Arrays, sizes: Sequence[int]
     ) -> list[mx.array]:
-        arrays = arrays_of(*in_passes(variant, operand, inputs, copy_of(self.state), sizes))
+        def on_copies(operand: Any, rows: Arrays, state: State) -> tuple[Arrays, State]:
+            # A tiny input is bound as `constant`, which must start at a multiple of 4 bytes.
+            # A slice of 16-bit values may not, while a model's own tiny inputs do.
+            return variant(operand, copy_of(tuple(rows)), state)
+
+        arrays = arrays_of(*in_passes(on_copies, operand, inputs, copy_of(self.state), sizes))
         mx.eval(arrays)
         return arrays
 

@@ -135,5 +135,5 @@ def arrays_of(outputs: Arrays, state: State) -> list[mx.array]:
 
 
 def copy_of(state: State) -> State:
-    """A state for one run to write into."""
+    """Each array in a buffer of its own, which a run may write into."""
     return tuple(item * 1 if isinstance(item, mx.array) else item for item in state)

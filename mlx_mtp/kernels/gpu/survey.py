@@ -26,7 +26,7 @@ from mlx_mtp.kernels.operands import Matrix
 _GPU_ROWS = (1, 2, 3, 4, 5, 8)
 # Stock MLX is slow on a CPU, and the cpu kernels round a matmul's inputs to 8 bits.
 _CPU_EXAMINER = Examiner(
-    Stopwatch(chain=1, less_overhead=False), row_counts=(1, 2, 5, 8), tolerance=0.08
+    Stopwatch(chain=1, patience=0, less_overhead=False), row_counts=(1, 2, 5, 8), tolerance=0.08
 )
 
 
