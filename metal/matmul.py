@@ -13,16 +13,7 @@ _RUN = 32
 _SLICES = 8
 _SCALAR_THREADS = 64
 _MATRIX_THREADS = 256
-_SOURCES = {
-    (is_matrix, is_quantized): Source(
-        "matmul_matrix" if is_matrix else "matmul_scalar",
-        "x weight scales biases bias residual options",
-        "y",
-        ("product", "affine" if is_quantized else "unquantized", *["tiles"] * is_matrix),
-    )
-    for is_matrix in (False, True)
-    for is_quantized in (False, True)
-}
+_INPUTS = "x weight scales biases bias residual options"
 
 
 class Weights(Protocol):
@@ -69,15 +60,18 @@ def matmul(
         ("BITS", matrix.bits),
         ("GROUP", matrix.group_size),
     ]
+    helpers = ("product", "unquantized" if scales is None else "affine")
     if tiles := VARIANTS[variant]:
+        source = Source("matmul_matrix", _INPUTS, "y", (*helpers, "tiles"))
         template.append(("TILES", tiles))
         threads = _MATRIX_THREADS
         grid = (ceil_div(pairs, 8 * tiles) * threads, ceil_div(rows, 8), 1)
     else:
+        source = Source("matmul_scalar", _INPUTS, "y", helpers)
         threads = _SCALAR_THREADS
         grid = (ceil_div(pairs * _SLICES, threads) * threads, rows, 1)
 
-    (y,) = library[_SOURCES[tiles > 0, scales is not None]](
+    (y,) = library[source](
         inputs=[
             x,
             weight,

@@ -14,15 +14,17 @@ constant constexpr int BLOCK_RUNS = 4;
 constant constexpr int SLICES = 8;
 
 // Finishes one pair for one row of x: bias, then SwiGLU, then the residual.
-// `options` says whether there is a bias, a SwiGLU, a residual and a float32 result.
 template <typename T, typename BiasPointer, typename ResidualPointer>
 inline void finish_pair(float2 sums, int row, int pair, int outputs, const constant int* options,
                         BiasPointer bias, ResidualPointer residual, device T* y) {
+  const bool has_bias = options[0] != 0;
+  const bool swiglu = options[1] != 0;
+  const bool has_residual = options[2] != 0;
+  const bool wide = options[3] != 0;
   const int pairs = (outputs + 1) / 2;
-  if (options[0] != 0) {
+  if (has_bias) {
     sums = sums + float2(float(bias[pair]), float(bias[min(pair + pairs, outputs - 1)]));
   }
-  const bool swiglu = options[1] != 0;
   const int width = swiglu ? pairs : outputs;
   if (swiglu) {
     sums.x = swish(sums.x) * sums.y;
@@ -33,10 +35,10 @@ inline void finish_pair(float2 sums, int row, int pair, int outputs, const const
     if (column < width) {
       const size_t index = size_t(row) * size_t(width) + size_t(column);
       float value = sums[side];
-      if (options[2] != 0) {
+      if (has_residual) {
         value = value + float(residual[index]);
       }
-      put(y, index, value, options[3] != 0);
+      put(y, index, value, wide);
     }
   }
 }

@@ -66,7 +66,9 @@ class MetalKernels(Dispatcher):
         if (variants := self._variants.get(key)) is None:
             self._adopt({key: kind(operand, inputs)}, is_whole_round=False)
             variants = self._variants[key]
-        return variants[len(inputs[0]) > 1](operand, inputs, state)
+        for_one, for_several = variants
+        variant = for_several if len(inputs[0]) > 1 else for_one
+        return variant(operand, inputs, state)
 
     def _adopt(self, operations: dict[Key, Operation], is_whole_round: bool) -> None:
         """Check the operations and fix their variants. Speed is judged only of a whole round."""
