@@ -14,6 +14,7 @@ from mlx_mtp.errors import MTPError, first_line
 
 # Command modules import MLX only when they run, so that `--help` is instant.
 COMMANDS = {
+    "chat": "chat in the terminal and watch speculation work (the default)",
     "generate": "write one answer: text on stdout, stats on stderr",
     "bench": "measure each depth against off and stock mlx-lm",
     "train-head": "train an MTP head for a model that has none",
@@ -47,12 +48,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    args, unknown = parser.parse_known_args(argv)
+    args, unknown = parser.parse_known_args(_with_command(sys.argv[1:] if argv is None else argv))
     if unknown:
         getattr(args, "command_parser", parser).error(f"not supported: {' '.join(unknown)}")
-    if "run" not in args:
-        parser.print_help()
-        return 0
     try:
         with show_notices():
             status = args.run(args)
@@ -77,6 +75,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         say(f"error: out of memory ({first_line(error)}). Use a smaller model or a shorter prompt.")
         return 1
+
+
+def _with_command(arguments: Sequence[str]) -> list[str]:
+    """With no arguments, or only flags, the command is chat."""
+    first = arguments[0] if arguments else "-"
+    is_chat = first.startswith("-") and first not in ("-h", "--help", "--version")
+    return ["chat", *arguments] if is_chat else list(arguments)
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

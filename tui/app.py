@@ -1,0 +1,122 @@
+"""The application: it opens the files, starts the worker, and routes the worker's news."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from textual.app import App, SystemCommand
+from textual.message import Message
+from textual.screen import Screen
+
+from mlx_mtp.engine.depth import MAX_DEPTH
+from mlx_mtp.errors import MTPError, logger, notify
+from mlx_mtp.tui.controller import Controller
+from mlx_mtp.tui.jobs import DownloadProposed, JobEnded, Progress
+from mlx_mtp.tui.keys import KEYS
+from mlx_mtp.tui.launch import Launch, ModelChoice
+from mlx_mtp.tui.palette import PALETTES
+from mlx_mtp.tui.screens.chat import ChatScreen
+from mlx_mtp.tui.screens.dialogs import ChoiceDialog
+from mlx_mtp.tui.screens.help import key_name
+from mlx_mtp.tui.storage.history import History
+from mlx_mtp.tui.storage.settings_file import SettingsFile
+from mlx_mtp.tui.text.safety import visible
+from mlx_mtp.tui.worker import ModelWorker
+
+
+@dataclass
+class Logged(Message):
+    text: str
+    is_warning: bool
+
+
+class _LogRelay(logging.Handler):
+    def __init__(self, app: App[None]) -> None:
+        super().__init__()
+        self._app = app
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._app.post_message(Logged(record.getMessage(), record.levelno >= logging.WARNING))
+
+
+class ChatApp(App[None]):
+    TITLE = "mlx-mtp"
+    CSS_PATH = "app.tcss"
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__()
+        self.launch = launch
+        self.worker = ModelWorker(launch, self._current_depth, self.post_message)
+        for palette in PALETTES.values():
+            self.register_theme(palette.widget_theme())
+        self.theme = "dark"
+        self._log_relay, self._log_level = _LogRelay(self), logger.level
+
+    async def on_mount(self) -> None:
+        logger.addHandler(self._log_relay)
+        logger.setLevel(logging.INFO)
+        settings = SettingsFile(self.launch.folder, self.launch.overrides)
+        self.theme = settings.current.theme
+        self.controller = Controller(self.worker, History(self.launch.folder), settings)
+        self.controller.load(self.launch.model or ModelChoice(settings.current.model))
+        self.chat_screen = ChatScreen(self.controller, self._earlier_prompts())
+        await self.push_screen(self.chat_screen)
+        # Importing MLX takes seconds, so it waits until there is something to look at.
+        self.chat_screen.call_after_refresh(self.worker.start)
+
+    def on_unmount(self) -> None:
+        with suppress(AttributeError):  # it may have been closed before it was open
+            self.controller.close()
+        logger.removeHandler(self._log_relay)
+        logger.setLevel(self._log_level)
+
+    def on_logged(self, event: Logged) -> None:
+        if event.is_warning:
+            self.controller.note(event.text)
+        elif self.controller.loading is not None:
+            self.controller.loading.progress = Progress(event.text[:1].upper() + event.text[1:])
+        self.chat_screen.show_state()
+
+    def on_job_ended(self, event: JobEnded) -> None:
+        self.controller.job_ended(event.job, event.error)
+        self.chat_screen.show_state()
+
+    def on_download_proposed(self, event: DownloadProposed) -> None:
+        question = f"Download {event.repo} ({event.size / 1e9:.1f} GB)?"
+        dialog = ChoiceDialog(question, ["Not now", "Download it"])
+        self.push_screen(dialog, lambda choice: event.reply.set_result(bool(choice)))
+
+    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
+        """A toast may quote a title or a path, so it is never markup."""
+        super().notify(visible(message), **{**options, "markup": False})
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        if screen is self.chat_screen:
+            for key in KEYS:
+                yield self._command(key.description, f"{key.tooltip} ({key_name(key)})", key.action)
+            yield self._command("Export", "Save this chat as a Markdown file", "export")
+            for depth in ("auto", "off", *range(1, MAX_DEPTH + 1)):
+                command = self._command(f"Depth {depth}", "Set the depth", f"depth({depth!r})")
+                yield command._replace(discover=False)
+        yield SystemCommand("Theme", "Switch between dark and light", self._switch_theme)
+        yield SystemCommand("Quit", "Leave; the chat is saved (Ctrl+Q)", self.exit)
+
+    def _command(self, name: str, job: str, action: str) -> SystemCommand:
+        return SystemCommand(name, job, partial(self.chat_screen.run_action, action))
+
+    def _switch_theme(self) -> None:
+        self.theme = "light" if self.theme == "dark" else "dark"
+        self.controller.settings.change(theme=self.theme)
+
+    def _current_depth(self) -> int | str:
+        return self.controller.settings.current.depth
+
+    def _earlier_prompts(self) -> list[str]:
+        try:
+            return self.controller.history.recent_prompts()
+        except MTPError as error:
+            notify(str(error))
+            return []

@@ -1,0 +1,31 @@
+"""The chat's keys. The footer, the help and the command palette are all made from this table."""
+
+from textual.binding import Binding
+
+
+def _key(key: str, action: str, name: str, job: str, in_footer: bool = False) -> Binding:
+    return Binding(key, action, name, show=in_footer, priority=True, tooltip=job)
+
+
+KEYS = (
+    _key("escape", "stop", "Stop", "Stop the answer, the race, the download or the edit"),
+    _key("ctrl+x", "xray", "X-ray", "Colour answers by where each token came from", True),
+    _key("ctrl+g", "race", "Race", "Write the last answer again with speculation off", True),
+    _key("ctrl+d", "next_depth", "Depth", "Step the draft depth: auto, off, 1, 2, 3…", True),
+    _key("ctrl+r", "regenerate", "Retry", "Regenerate the last answer with a fresh seed", True),
+    _key("ctrl+e", "edit", "Edit", "Edit the last message, when the input is empty"),
+    _key("ctrl+y", "copy", "Copy", "Copy the last answer, or one of its code blocks"),
+    _key("ctrl+t", "thinking", "Thinking", "Turn thinking on or off"),
+    _key("ctrl+f", "fold", "Fold", "Fold or unfold the last thinking"),
+    _key("ctrl+n", "new_chat", "New chat", "Start a new chat"),
+    _key("ctrl+o", "chats", "Chats", "Search, open, rename, delete or export chats", True),
+    _key("ctrl+l", "models", "Models", "Choose a model"),
+    _key("ctrl+s", "settings", "Settings", "Sampling, the system prompt and template options"),
+    _key("f1", "help", "Help", "List the keys", True),
+)
+SCROLL_KEYS = (
+    _key("pageup", "scroll_pages(-1)", "", ""),
+    _key("pagedown", "scroll_pages(1)", "", ""),
+    _key("ctrl+home", "scroll_to_start", "", ""),
+    _key("ctrl+end", "scroll_to_end", "", ""),
+)

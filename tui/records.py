@@ -1,0 +1,92 @@
+"""What a chat consists of, on the screen and in the history."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_mtp.tui.text.safety import one_line
+
+# A passage has one of these marks for each character.
+FROM_DRAFT, FROM_TRUNK = "d", "t"
+TITLE_LENGTH = 60
+
+# `Stats.as_dict()`, with the estimated speed-up and the decode time.
+Figures = dict[str, Any]
+
+
+@dataclass
+class Passage:
+    """Text from the model, and where each character came from."""
+
+    text: str = ""
+    origins: str = ""
+
+    def add(self, text: str, from_draft: bool) -> None:
+        self.text += text
+        self.origins += (FROM_DRAFT if from_draft else FROM_TRUNK) * len(text)
+
+
+@dataclass
+class Race:
+    """An answer written again with speculation off."""
+
+    tokens: int
+    speculative_s: float
+    done: int = 0
+    off_s: float = 0.0
+    first_difference: int | None = None
+    finished: bool = False
+
+    @property
+    def speedup(self) -> float | None:
+        """None unless both runs wrote the same tokens, since only then do their times compare."""
+        comparable = self.finished and self.first_difference is None and self.speculative_s > 0
+        return self.off_s / self.speculative_s if comparable else None
+
+
+@dataclass(eq=False)
+class Turn:
+    """A message and its answer. With no `finish_reason`, it is in progress or was interrupted."""
+
+    prompt: str
+    model: str = ""
+    thinking: Passage = field(default_factory=Passage)
+    answer: Passage = field(default_factory=Passage)
+    finish_reason: str | None = None
+    figures: Figures = field(default_factory=dict)
+    race: Race | None = None
+    is_live: bool = False
+
+    def as_messages(self) -> list[dict[str, str]]:
+        reply = {"content": self.answer.text, "reasoning_content": self.thinking.text}
+        return [{"role": "user", "content": self.prompt}, {"role": "assistant", **reply}]
+
+
+@dataclass(eq=False)
+class Note:
+    """A notice or an error, shown among the turns and never saved."""
+
+    text: str
+    is_error: bool = False
+
+
+@dataclass(eq=False)
+class Conversation:
+    """`id` and `revision` say which saved chat this continues, and from what state."""
+
+    entries: list[Turn | Note] = field(default_factory=list)
+    given_title: str = ""
+    id: int | None = None
+    revision: int = 0
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [entry for entry in self.entries if isinstance(entry, Turn)]
+
+    @property
+    def last_turn(self) -> Turn | None:
+        return next((entry for entry in reversed(self.entries) if isinstance(entry, Turn)), None)
+
+    @property
+    def title(self) -> str:
+        first = next((entry.prompt for entry in self.entries if isinstance(entry, Turn)), "")
+        return self.given_title or one_line(first, TITLE_LENGTH)

@@ -1,0 +1,1 @@
+"""What the chat keeps on disk: history, settings and exports."""

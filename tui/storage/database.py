@@ -1,0 +1,134 @@
+"""The history's SQLite file: its schema, its transactions, and surviving damage to it."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from mlx_mtp.errors import MTPError, first_line, notify
+from mlx_mtp.tui.storage.places import set_aside
+
+Result = TypeVar("Result")
+
+SCHEMA_VERSION = 1
+_SCHEMA = (
+    """CREATE TABLE chats (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        title TEXT NOT NULL,
+        is_renamed INTEGER NOT NULL,
+        revision INTEGER NOT NULL,
+        updated REAL NOT NULL
+    )""",
+    """CREATE TABLE turns (
+        chat INTEGER NOT NULL REFERENCES chats ON DELETE CASCADE,
+        position INTEGER NOT NULL,
+        prompt TEXT NOT NULL,
+        thinking TEXT NOT NULL,
+        answer TEXT NOT NULL,
+        details TEXT NOT NULL,
+        PRIMARY KEY (chat, position)
+    )""",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+_WAIT_FOR_LOCK_S = 2.0
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class Database:
+    """If the file cannot be used, it says so and keeps this run's chats in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection = self._open()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def run(self, work: Callable[[sqlite3.Connection], Result], writes: bool = False) -> Result:
+        """One transaction."""
+        try:
+            try:
+                return _transaction(self._connection, work, writes)
+            except sqlite3.DatabaseError as error:
+                if _code(error) not in _DAMAGE:
+                    raise
+                self._connection.close()
+                self._connection = self._open(is_damaged=True)
+                return _transaction(self._connection, work, writes)
+        except sqlite3.Error as error:
+            raise MTPError(
+                f"Cannot use the history in {self.path} ({first_line(error)}). "
+                "Check the free space, and close any other program that has it open."
+            ) from None
+
+    def _open(self, is_damaged: bool = False) -> sqlite3.Connection:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if is_damaged:
+                kept = set_aside(self.path, companions=("-wal", "-shm"))
+                notify(f"The history was damaged, so a new one begins. The old file is {kept}.")
+            self.path.touch(mode=0o600)
+            return _connect(str(self.path))
+        except (sqlite3.Error, OSError, MTPError) as error:
+            if _code(error) in _DAMAGE and not is_damaged:
+                return self._open(is_damaged=True)
+            cure = "Upgrade mlx-mtp" if isinstance(error, MTPError) else "Check that file"
+            notify(
+                f"Chats will not be saved: cannot use {self.path} ({first_line(error)}). {cure}."
+            )
+            return _connect(":memory:")
+
+
+def _connect(name: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(name, timeout=_WAIT_FOR_LOCK_S, isolation_level=None)
+    try:
+        if _version(connection) > SCHEMA_VERSION:
+            raise MTPError("a newer mlx-mtp wrote it")
+        _use_write_ahead_log(connection)
+        # With the log, this survives a kill without waiting for the disk at each save.
+        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+        connection.create_function("casefold", 1, str.casefold, deterministic=True)
+        if _version(connection) == 0:
+            _transaction(connection, _create_tables, writes=True)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """SQLite does not wait for this lock by itself, and two first runs may meet here."""
+    deadline = time.monotonic() + _WAIT_FOR_LOCK_S
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _create_tables(connection: sqlite3.Connection) -> None:
+    if _version(connection) == 0:  # another instance may have come first
+        for statement in _SCHEMA:
+            connection.execute(statement)
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    return connection.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _transaction(
+    connection: sqlite3.Connection, work: Callable[[sqlite3.Connection], Result], writes: bool
+) -> Result:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        return work(connection)
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code, or 0."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

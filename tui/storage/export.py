@@ -1,0 +1,33 @@
+"""A chat as a Markdown file."""
+
+import re
+from pathlib import Path
+
+from mlx_mtp.errors import MTPError
+from mlx_mtp.files import atomic_path
+from mlx_mtp.tui import figures
+from mlx_mtp.tui.records import Conversation, Turn
+from mlx_mtp.tui.storage.places import unused_name
+
+
+def export_markdown(chat: Conversation, folder: Path) -> Path:
+    """Write a new file named after the chat's title, never over another."""
+    name = re.sub(r"\W+", "-", chat.title.lower())[:48].strip("-") or "chat"
+    text = "\n\n".join([f"# {chat.title}", *map(_section, chat.turns)]) + "\n"
+    try:
+        target = unused_name(folder.absolute() / f"{name}.md")
+        with atomic_path(target) as partial:
+            partial.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise MTPError(
+            f"Cannot export to {folder}: {error.strerror}. Run mlx-mtp in a folder you can write."
+        ) from None
+    return target
+
+
+def _section(turn: Turn) -> str:
+    parts = ["## You", turn.prompt, f"## {figures.short_name(turn.model) or 'Assistant'}"]
+    if turn.thinking.text:
+        parts += ["<details><summary>Thinking</summary>", turn.thinking.text, "</details>"]
+    parts += [turn.answer.text, f"*{' · '.join(figures.summary(turn))}*"]
+    return "\n\n".join(filter(None, parts))

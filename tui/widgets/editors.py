@@ -1,0 +1,22 @@
+"""Text fields in which a pasted escape sequence is only text."""
+
+from rich.text import Text
+from textual import events
+from textual.widgets import Input, TextArea
+
+from mlx_mtp.tui.text.safety import visible
+
+
+class SafeTextArea(TextArea):
+    def get_line(self, line_index: int) -> Text:
+        return Text(visible(self.document.get_line(line_index)), end="", no_wrap=True)
+
+    async def _on_paste(self, event: events.Paste) -> None:
+        # Terminals send a pasted line end as a carriage return. The base class inserts the text.
+        event.text = event.text.replace("\r\n", "\n").replace("\r", "\n")
+        event.stop()
+
+
+class SafeInput(Input):
+    def _on_paste(self, event: events.Paste) -> None:
+        event.text = " ".join(map(visible, event.text.splitlines()))

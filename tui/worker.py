@@ -1,0 +1,205 @@
+"""The one thread that loads and runs the model. MLX's streams belong to threads."""
+
+import gc
+import importlib
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import closing
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from textual.message import Message
+
+from mlx_mtp.errors import MTPError, first_line, notify
+from mlx_mtp.tui.jobs import (
+    AnswerJob,
+    DownloadProposed,
+    Job,
+    JobEnded,
+    LoadedModel,
+    LoadJob,
+    Progress,
+    RaceJob,
+    Token,
+)
+from mlx_mtp.tui.launch import Launch
+from mlx_mtp.tui.settings import idle_settings
+
+if TYPE_CHECKING:
+    from mlx_mtp.chat.conversation import Chat, Responses
+
+ASK_FROM_BYTES = 1_000_000_000
+
+
+class ModelWorker:
+    """Runs jobs in order. Its public attributes are safe to read from any thread."""
+
+    def __init__(
+        self, launch: Launch, depth: Callable[[], int | str], post: Callable[[Message], object]
+    ) -> None:
+        self.model: LoadedModel | None = None
+        self.default_sampling: dict[bool, dict[str, float]] = {}  # by whether thinking is on
+        self.has_imported = threading.Event()
+        self._launch, self._depth, self._post = launch, depth, post
+        self._chat: Chat | None = None
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="mlx-mtp model", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def join(self, timeout: float) -> bool:
+        """Whether the thread has ended."""
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            self._post(JobEnded(job, self._attempt(job)))
+        self._chat = None
+        if mlx := sys.modules.get("mlx.core"):
+            mlx.clear_streams()
+
+    def _attempt(self, job: Job) -> str | None:
+        try:
+            _import_engine()
+            self.has_imported.set()
+            if not job.cancel.is_set():
+                self._run(job)
+        except MTPError as error:
+            return str(error)
+        except Exception as error:  # whatever goes wrong, the chat stays usable
+            return (
+                f"The model failed ({type(error).__name__}: {first_line(error)}). "
+                "Try a new chat (Ctrl+N) or a smaller model (Ctrl+L)."
+            )
+        finally:
+            self.has_imported.set()
+        return None
+
+    def _run(self, job: Job) -> None:
+        if isinstance(job, LoadJob):
+            self._load(job)
+        elif self._chat is None:
+            raise MTPError("No model is loaded. Choose one with Ctrl+L.")
+        elif isinstance(job, AnswerJob):
+            _relay(self._answer(self._chat, job), job)
+        elif isinstance(job, RaceJob):
+            _relay(self._chat.replay(depth="off", max_tokens=job.length, **_controls(job)), job)
+
+    def _load(self, job: LoadJob) -> None:
+        from mlx_mtp import Chat
+        from mlx_mtp.checkpoints.loader import load_model
+        from mlx_mtp.progress import watch_downloads
+
+        label = f"Loading {job.choice.source or 'the model'}"
+        job.progress = Progress(label)
+
+        def on_download(repo: str, done: int, total: int) -> None:
+            if job.cancel.is_set():
+                raise MTPError("The download was stopped.")
+            detail = f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+            downloading = Progress(f"Downloading {repo}", done / total, detail)
+            job.progress = downloading if done < total else Progress(label)
+
+        self._unload()  # two models may not fit in memory
+        with watch_downloads(on_download):
+            model, tokenizer = load_model(
+                job.choice.source,
+                kernels=self._launch.kernels,
+                confirm=lambda repo, size: self._confirm(job, repo, size),
+                **job.choice.options,
+            )
+        self._chat = Chat(model, tokenizer)
+        can_think = tokenizer.has_thinking and "enable_thinking" in str(tokenizer.chat_template)
+        self.default_sampling = {
+            on: model.default_sampling(on if can_think else tokenizer.has_thinking)
+            for on in (True, False)
+        }
+        drafter = model.drafter.name if model.drafter else None
+        trunk = model.trunk
+        self.model = LoadedModel(
+            model.name, trunk.context_length, drafter, trunk.kernels.name, can_think
+        )
+
+    def _unload(self) -> None:
+        import mlx.core as mx
+
+        if self._chat is not None:
+            self._chat = self.model = None
+            gc.collect()
+            mx.clear_cache()
+            mx.reset_peak_memory()
+
+    def _confirm(self, job: Job, repo: str, size: int) -> bool:
+        if size < ASK_FROM_BYTES or not self._launch.asks_before_download:
+            return True
+        reply: Future[bool] = Future()
+        self._post(DownloadProposed(repo, size, reply))
+        while not (reply.done() or job.cancel.is_set()):
+            wait([reply], timeout=0.1)
+        if not (reply.done() and reply.result()):
+            raise MTPError(f"{repo} was not downloaded.")
+        return True
+
+    def _answer(self, chat: "Chat", job: AnswerJob) -> "Responses":
+        from mlx_mtp.chat.sampling import sampling_options
+
+        settings = job.settings
+        chat.messages = job.earlier
+        chat.system = settings.system
+        chat.template_options = dict(settings.template_options)
+        if self.model and self.model.can_think:
+            chat.template_options["enable_thinking"] = settings.thinking
+        elif not settings.thinking:
+            notify("This model has no switch for thinking, so turning it off has no effect.")
+
+        numbers, defaults = settings.numbers(), chat.default_sampling()
+        for notice in idle_settings(numbers, defaults):
+            notify(notice)
+        sampling = defaults | numbers | {"logit_bias": self._launch.logit_bias}
+        if job.is_retry:
+            sampling.pop("seed", None)
+            if not sampling.get("temp"):
+                notify("At temperature 0 every try is the same. Set a temperature (Ctrl+S).")
+        return chat.send(
+            job.prompt,
+            max_tokens=settings.max_tokens or -1,
+            depth=self._depth,
+            max_depth=self._launch.max_depth,
+            **sampling_options(sampling),
+            **_controls(job),
+        )
+
+
+@cache
+def _import_engine() -> None:
+    importlib.import_module("mlx_mtp.chat.conversation")
+    # Or each full collection walks all of transformers, and the keys stall while it does.
+    gc.freeze()
+
+
+def _controls(job: Job) -> dict[str, Any]:
+    def on_prefill(done: int, total: int) -> None:
+        reading = Progress("Reading the prompt", done / total, f"{done:,} of {total:,} tokens")
+        job.progress = reading if done < total else None
+
+    return {"cancel": job.cancel, "prompt_progress_callback": on_prefill}
+
+
+def _relay(responses: "Responses", job: Job) -> None:
+    with closing(responses):
+        for r in responses:
+            job.tokens.append(
+                Token(r.token, r.reasoning, r.content, r.from_draft, r.finish_reason, r.stats)
+            )
