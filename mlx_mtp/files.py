@@ -54,9 +54,8 @@ def decode_text(data: bytes, source: str) -> str:
     try:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise MTPError(
-            f"{source} is not UTF-8 text (bad byte at offset {error.start}). Save it as UTF-8."
-        ) from None
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise MTPError(f"{source}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise MTPError(f"{source} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

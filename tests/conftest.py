@@ -72,3 +72,17 @@ def private_depth_records(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experience_file, "cache_dir", lambda: tmp_path_factory.mktemp("cache"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_metal_checks(tmp_path_factory):
+    """On a Mac: tiny models' timings are noise, and their findings stay out of the user's cache."""
+    from mlx_mtp.kernels.gpu import checker, store
+    from mlx_mtp.kernels.gpu.findings import Examiner
+    from tests.metal.device import ScriptedStopwatch
+
+    folder = tmp_path_factory.mktemp("metal-checks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "cache_dir", lambda: folder)
+        patch.setattr(checker, "Examiner", lambda: Examiner(ScriptedStopwatch()))
+        yield

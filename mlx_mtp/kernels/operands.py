@@ -49,8 +49,10 @@ class Matrix:
         """One matrix whose outputs are those of `parts`, in order."""
         if len(parts) == 1:
             return parts[0]
+        # Checkpoint tensors are still unread, and a GPU that waits for a slow disk times out.
+        device = mx.default_device() if parts[0].scales is None else mx.Device(mx.cpu)
         joined: dict = {
-            name: mx.concatenate([getattr(part, name) for part in parts], axis=axis)
+            name: mx.concatenate([getattr(part, name) for part in parts], axis, stream=device)
             for name, axis in (("weight", -2), ("scales", -2), ("biases", -2), ("bias", -1))
             if getattr(parts[0], name) is not None
         }

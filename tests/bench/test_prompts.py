@@ -61,7 +61,7 @@ def test_records(read):
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', ", line 1 has an empty prompt"),
         (b'{"messages": ["a"]}', ", line 1 has a message with no"),
         (b'{"prompt": "a", "kind": 3}', ', line 1 has a "kind"'),
-        (b'{"prompt": "caf\xe9"}', ".* not UTF-8"),
+        (b'{"prompt": "caf\xe9"}', ".*line 1 is not UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(read, content, cause):

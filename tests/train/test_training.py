@@ -165,7 +165,7 @@ def test_data_as_people_save_it(tmp_path, content, encoding):
         (b'{"text": "a"}\n\n{"text": ', "line 3 is not valid JSON"),
         (b'{"text": "a"}\n{"body": "b"}', "line 2 is not a record"),
         (b'{"messages": [{"content": "b"}]}', "line 1 has a message"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'\n{"text": "caf\xe9"}', "line 2 is not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "no byte-order mark"),
     ],
 )

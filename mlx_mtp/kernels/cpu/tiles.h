@@ -87,17 +87,19 @@ MTP_INLINE void dot_32(const char* codes, const char* const* rows, int at,
   }
 }
 
-template <int Bits, int Rows>
+template <int Bits, int Run, int Rows>
 MTP_INLINE void add_group(const char* group, const Layout& layout, const char* const* rows, int at,
                           TileSums* sums) {
-  constexpr int kNow = std::min(Rows, kRowsInRegisters);
+  constexpr int kParts = (Rows - 1) / kRowsInRegisters + 1, kNow = (Rows - 1) / kParts + 1;
   Ints dots[kNow][kTileVectors] = {};
-  for (int i = 0; i < layout.group_size; i += 32) {
-    const char* codes = group + i * kTile * Bits / 8;
-    MTP_UNROLL for (int line = 0; line < Bits; ++line) {
-      __builtin_prefetch(codes + kPrefetchBytes + 64 * line);
+  for (int i = 0; i < layout.group_size; i += Run) {
+    MTP_UNROLL for (int j = 0; j < Run; j += 32) {
+      const char* codes = group + (i + j) * kTile * Bits / 8;
+      MTP_UNROLL for (int line = 0; line < Bits; ++line) {
+        __builtin_prefetch(codes + kPrefetchBytes + 64 * line);
+      }
+      dot_32<Bits, kNow>(codes, rows, at + i + j, dots);
     }
-    dot_32<Bits, kNow>(codes, rows, at + i, dots);
   }
   Tensor affine{const_cast<char*>(group) + layout.code_bytes(), layout.type};
   __builtin_prefetch(affine.data + kPrefetchBytes);
@@ -110,15 +112,20 @@ MTP_INLINE void add_group(const char* group, const Layout& layout, const char* c
     }
   }
   if constexpr (Rows > kNow) {
-    add_group<Bits, Rows - kNow>(group, layout, rows + kNow, at, sums + kNow);
+    asm("" : "+r"(group));  // unpacking again is cheaper than spilling what was unpacked
+    add_group<Bits, Run, Rows - kNow>(group, layout, rows + kNow, at, sums + kNow);
   }
 }
 
-template <int Bits, int Rows>
+// A `Group` of 0 is read from the layout. Fixing the usual size keeps a group's sums in registers.
+template <int Bits, int Group, int Rows>
 void quantized_tile(const char* tile, Layout layout, const char* const* rows, TileSums* out) {
+  layout.bits = Bits;
+  if (Group) layout.group_size = Group;
   TileSums sums[Rows] = {};
   for (int g = 0, groups = layout.groups(); g < groups; ++g, tile += layout.group_bytes()) {
-    add_group<Bits, Rows>(tile, layout, rows, g * layout.row_group_bytes(), sums);
+    add_group<Bits, Group ? Group : 32, Rows>(tile, layout, rows, g * layout.row_group_bytes(),
+                                              sums);
   }
   std::memcpy(out, sums, sizeof sums);
 }
@@ -152,7 +159,10 @@ inline void multiply_tile(const char* tile, const Layout& layout, const char* co
                           int count, TileSums* out) {
   if (layout.bits) {
     with_constant<kMostRows>(count, [&](auto n) {
-      (layout.bits == 4 ? quantized_tile<4, n()> : quantized_tile<8, n()>)(tile, layout, rows, out);
+      auto kernel = layout.bits == 8          ? quantized_tile<8, 0, n()>
+                    : layout.group_size == 64 ? quantized_tile<4, 64, n()>
+                                              : quantized_tile<4, 0, n()>;
+      kernel(tile, layout, rows, out);
     });
     return;
   }
