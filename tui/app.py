@@ -89,7 +89,7 @@ class ChatApp(App[None]):
         dialog = ChoiceDialog(question, ["Not now", "Download it"])
         self.push_screen(dialog, lambda choice: event.reply.set_result(bool(choice)))
 
-    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
+    def notify(self, message: str, **options: Any) -> None:
         """A toast may quote a title or a path, so it is never markup."""
         super().notify(visible(message), **{**options, "markup": False})
 

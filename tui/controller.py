@@ -26,6 +26,7 @@ class Controller:
         self.trend = Trend()
         self.unanswered: list[str] = []  # messages to hand back to the user
         self._can_race: Answering | None = None
+        self._is_unsaved = False
         self._next_save = 0.0
 
     @property
@@ -78,11 +79,13 @@ class Controller:
     def advance(self) -> Turn | None:
         """Take in what has arrived, and return the turn that it changed."""
         activity = self.activity
-        if activity is None or not self._take_tokens(activity):
+        if activity is None:
             return None
-        if isinstance(activity, Answering) and time.monotonic() >= self._next_save:
+        has_news = self._take_tokens(activity)
+        self._is_unsaved |= has_news and isinstance(activity, Answering)
+        if self._is_unsaved and time.monotonic() >= self._next_save:
             self._save()
-        return activity.turn
+        return activity.turn if has_news else None
 
     def stop(self) -> None:
         """End the answer or the race here and now. The worker follows when it can."""
@@ -155,6 +158,7 @@ class Controller:
     def _save(self) -> None:
         try:
             self.history.save(self.chat)
+            self._is_unsaved = False
             self._next_save = time.monotonic() + _SAVE_EVERY_S
         except MTPError as error:
             self.note(f"This chat is not being saved. {error}")

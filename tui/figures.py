@@ -8,8 +8,8 @@ from mlx_mtp.tui.records import Figures, Turn
 
 NOTHING = "\N{EN DASH}"
 TIMES = "\N{MULTIPLICATION SIGN}"
-_LEVELS = "▁▂▃▄▅▆▇█"
-_ENDINGS = {None: "interrupted", "cancelled": "stopped", "length": "cut off at the length limit"}
+_LEVELS = " ▁▂▃▄▅▆▇█"
+_ENDINGS = {None: "interrupted", "cancelled": "stopped", "length": "cut off"}
 
 
 def shown(value: float | None, spec: str, unit: str = "") -> str:
@@ -46,8 +46,8 @@ def _counts(figures: Figures) -> list[str]:
     return [
         *parts,
         shown(figures.get("acceptance_rate"), ".1%", " accepted"),
-        shown(figures.get("mean_depth"), ".1f", " deep"),
-        shown(figures.get("tokens_per_round"), ".2f", " a round"),
+        f"depth {shown(figures.get('mean_depth'), '.1f')}",
+        shown(figures.get("tokens_per_round"), ".2f", " tok/round"),
     ]
 
 
@@ -57,12 +57,13 @@ def bar(share: float, width: int, style: str) -> Text:
     return Text.assemble(("━" * filled, style), ("─" * (width - filled), "faint"))
 
 
-def sparkline(shares: Sequence[float | None], width: int, style: str) -> list[Text]:
-    """Two rows, with the newest value on the right. None leaves a gap."""
-    recent = list(shares)[-width:]
-    eighths = [None if share is None else max(round(share * 16), 1) for share in recent]
-    upper, lower = Text(" " * (width - len(recent))), Text()
-    lower.append(_LEVELS[0] * (width - len(recent)), "faint")
-    upper.append("".join(_LEVELS[n - 9] if n and n > 8 else " " for n in eighths), style)
-    lower.append("".join(_LEVELS[min(n, 8) - 1] if n else " " for n in eighths), style)
-    return [upper, lower]
+def sparkline(shares: Sequence[float | None], width: int, rows: int, style: str) -> list[Text]:
+    """The newest value is on the right. None leaves a gap."""
+    steps = len(_LEVELS) - 1
+    heights = [0 if s is None else max(round(s * rows * steps), 1) for s in shares[-width:]]
+    lines = []
+    for row in reversed(range(rows)):
+        unused = (" " if row else _LEVELS[1]) * (width - len(heights))
+        cells = "".join(_LEVELS[min(max(height - row * steps, 0), steps)] for height in heights)
+        lines.append(Text.assemble((unused, "faint"), (cells, style)))
+    return lines

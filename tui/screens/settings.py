@@ -59,7 +59,7 @@ class SettingsScreen(Dialog[dict[str, Any]]):
 
     def action_save(self) -> None:
         try:
-            values = {name: self._number(name) for name in NUMBERS}
+            values: dict[str, Any] = {name: self._number(name) for name in NUMBERS}
             values |= template_changes(self._template_options())
         except MTPError as error:
             self.query_one("#problem", Label).update(visible(str(error)))

@@ -61,22 +61,26 @@ class LivePanel(_Gauge):
         room = self.size.height - len(upper) - len(lower)
         return [*upper, *self._positions(canvas, room), *lower]
 
+    @property
+    def _chart_rows(self) -> int:
+        return 3 if self.size.height >= 30 else 2
+
     def _acceptance(self, canvas: Canvas) -> list[Strip]:
         trend, overall = self._reading.trend, self._reading.figures.get("acceptance_rate")
-        now = (f"now {shown(trend.acceptance_now, '.0%')}  ", "muted")
+        values = _now_and("all", shown(trend.acceptance_now, ".0%"), shown(overall, ".1%"))
         return [
-            canvas.line("Acceptance", Text.assemble(now, (shown(overall, ".1%"), "figure"))),
-            *map(canvas.line, sparkline(trend.acceptance, canvas.width, "good")),
+            canvas.line("Acceptance", values),
+            *map(canvas.line, sparkline(trend.acceptance, canvas.width, self._chart_rows, "good")),
         ]
 
     def _depth(self, canvas: Canvas) -> list[Strip]:
         trend, mean = self._reading.trend, self._reading.figures.get("mean_depth")
-        now = (f"now {shown(trend.depth_now, 'd')}  ", "muted")
+        values = _now_and("mean", shown(trend.depth_now, "d"), shown(mean, ".1f"))
         scale = max([*trend.depths, _LEAST_DEPTH_SCALE])
         shares = [depth / scale for depth in trend.depths]
         return [
-            canvas.line("Draft depth", Text.assemble(now, (shown(mean, ".1f"), "figure"))),
-            *map(canvas.line, sparkline(shares, canvas.width, "accent")),
+            canvas.line("Draft depth", values),
+            *map(canvas.line, sparkline(shares, canvas.width, self._chart_rows, "accent")),
         ]
 
     def _positions(self, canvas: Canvas, room: int) -> list[Strip]:
@@ -109,6 +113,12 @@ class LivePanel(_Gauge):
             _row(canvas, "Drafter", (model.drafter or "none") if model else NOTHING),
             _row(canvas, "Kernels", model.kernels + exactness if model else NOTHING),
         ]
+
+
+def _now_and(name: str, now: str, overall: str) -> Text:
+    return Text.assemble(
+        ("now ", "muted"), (now, "figure"), (f"  {name} ", "muted"), (overall, "figure")
+    )
 
 
 def _row(canvas: Canvas, label: str, value: str) -> Strip:

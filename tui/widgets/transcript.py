@@ -61,8 +61,13 @@ class Transcript(Lines):
 
     def scroll_by(self, rows: int) -> None:
         self.top = max(self.top + rows, 0)
-        self.is_following = self.top >= self._last_top
+        self.is_following = self.top >= self.hidden_rows
         self.redraw()
+
+    @property
+    def hidden_rows(self) -> int:
+        """How many rows of the chat do not fit in the view."""
+        return max(self._layout.height - self.size.height, 0)
 
     def follow(self) -> None:
         self.is_following = True
@@ -76,7 +81,7 @@ class Transcript(Lines):
                 layout.use_canvas(text_canvas)
             # A page more than is seen, so that scrolling up lands on known heights.
             layout.draw_before(len(layout.blocks), 2 * page)
-            self.top = self._last_top
+            self.top = self.hidden_rows
         else:
             self._hold_still(text_canvas)
         lines = layout.lines(self.top, page)
@@ -120,16 +125,12 @@ class Transcript(Lines):
             code = code_blocks(view.entry.answer.text)[block.index]
             self.post_message(self.CodeClicked(code.source))
 
-    @property
-    def _last_top(self) -> int:
-        return max(self._layout.height - self.size.height, 0)
-
     def _toggle(self, view: TurnView) -> None:
         view.shows_thinking = not view.shows_thinking
         self._rebuild()
 
     def _drag_to(self, y: int) -> None:
-        self.scroll_by(round(y / max(self.size.height - 1, 1) * self._last_top) - self.top)
+        self.scroll_by(round(y / max(self.size.height - 1, 1) * self.hidden_rows) - self.top)
 
     def _rebuild(self) -> None:
         """Lay everything out again, keeping the block at the top of the view if it remains."""
@@ -166,14 +167,14 @@ class Transcript(Lines):
             layout.use_canvas(canvas)
         layout.draw_before(index, page)
         layout.draw_after(index, offset + 2 * page)
-        self.top = min(layout.top_of(index) + offset, self._last_top)
+        self.top = min(layout.top_of(index) + offset, self.hidden_rows)
 
     def _scroll_bar(self, canvas: Canvas) -> list[Segment]:
         page = self.size.height
         cells = [Segment(" " * _BAR_WIDTH, canvas.style("none"))] * page
-        if self._last_top:
+        if self.hidden_rows:
             length = max(page * page // self._layout.height, 1)
-            start = round((page - length) * self.top / self._last_top)
+            start = round((page - length) * self.top / self.hidden_rows)
             thumb = Segment(" ▐", canvas.style("faint" if self.is_following else "accent"))
             cells[start : start + length] = [thumb] * length
         return cells

@@ -1,0 +1,74 @@
+import pytest
+
+from mlx_mtp import make_sampler
+from mlx_mtp.cli.chat import launch_from
+from mlx_mtp.cli.main import build_parser
+from mlx_mtp.tui.launch import ModelChoice
+from tests.chat.author import Author
+from tests.cli.running import assert_clean_error, run_command
+from tests.tui.driving import asynchronous, running
+
+
+@pytest.fixture(autouse=True)
+def private_data_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_data_path", lambda name: tmp_path)
+
+
+def launch(*arguments):
+    return launch_from(build_parser().parse_args(["chat", *map(str, arguments)]))
+
+
+@pytest.mark.parametrize("arguments", [[], ["chat"], ["--depth", "2"]])
+def test_without_a_terminal_it_points_to_generate(capsys, arguments):
+    assert_clean_error(run_command(capsys, *arguments), "mlx-mtp generate")
+
+
+def test_help_still_lists_the_commands(capsys):
+    assert "train-head" in run_command(capsys, "--help").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--temp", "-1"], "Temperature must be"),
+        (["--temp", "nan"], "Temperature must be"),
+        (["--depth", "deep"], "depth must be"),
+        (["--depth", "5", "--max-depth", "2"], "over max_depth"),
+        (["--max-tokens", "0"], "Max tokens must be"),
+        (["--chat-template-config", '{"enable_thinking": "no"}'], "true or false"),
+        (["--prompt", "Hi"], "--prompt"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_screen_opens(capsys, arguments, cause):
+    assert_clean_error(run_command(capsys, "chat", *arguments), cause)
+
+
+def test_no_flags_override_nothing():
+    assert (launch().model, launch().overrides) == (None, {})
+
+
+def test_model_flags_go_to_the_loader():
+    given = launch("--head", "h", "--head-norms", "raw", "--revision", "r", "--adapter-path", "a")
+    options = {"head": "h", "head_norms": "raw", "revision": "r", "adapter_path": "a"}
+    assert given.model == ModelChoice(None, options)
+    assert given.asks_before_download and not launch("--yes").asks_before_download
+
+
+@asynchronous
+async def test_flags_reach_the_engine(dense_folder, monkeypatch):
+    author = Author(monkeypatch)
+    given = launch(
+        *("--model", dense_folder, "--kernels", "reference", "--system-prompt", "Be brief."),
+        *("--max-tokens", 3, "--depth", 1, "--max-depth", 4, "--logit-bias", '{"32": 1000}'),
+        *("--temp", 0.5, "--top-p", 0.8, "--top-k", 4, "--min-p", 0.1, "--seed", 5),
+        *("--repetition-penalty", 1.1, "--presence-penalty", 1, "--frequency-penalty", 1),
+        *("--chat-template-config", '{"greeting": "Ahoy", "enable_thinking": false}'),
+    )
+    async with running(given) as user:
+        await user.ask()
+        assert (user.turn.answer.text, user.turn.figures["kernels"]) == ("AAA", "reference")
+    assert "Be brief." in author.prompt and author.prompt.endswith("Ahoy<think></think>")
+    options = author.options
+    assert options["sampler"] == make_sampler(0.5, 0.8, 0.1, top_k=4, seed=5)
+    assert (options["depth"](), options["max_depth"]) == (1, 4)
+    assert len(options["logits_processors"]) == 4

@@ -1,0 +1,122 @@
+"""Loading: progress, failures, downloads and the model picker."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from mlx_mtp.checkpoints import loader
+from mlx_mtp.checkpoints.listing import list_models
+from mlx_mtp.errors import logger
+from mlx_mtp.progress import download_bar
+from mlx_mtp.tui import worker
+from tests import fake_hub, tiny
+from tests.tui.driving import PATIENCE_S, asynchronous
+
+
+@pytest.fixture
+def hub(dense_folder, tmp_path, monkeypatch):
+    headless = tiny.write_converted(tmp_path / "headless", head=False)
+    with fake_hub.serve({"acme/tiny": dense_folder, "acme/headless": headless}) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield server
+
+
+def test_the_screen_needs_nothing_of_mlx():
+    code = (
+        "import sys, mlx_mtp.cli.main as cli, mlx_mtp.tui.app; cli.build_parser();"
+        "print(*{name.split('.')[0] for name in sys.modules})"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "textual" in imported
+    assert not {"mlx", "mlx_lm", "numpy", "transformers", "huggingface_hub"} & set(imported)
+
+
+@asynchronous
+async def test_stages_show_and_a_message_waits_for_the_model(chatting, author, monkeypatch):
+    steps, load_model = threading.Semaphore(0), loader.load_model
+
+    def slow_load(*args, **options):
+        download_bar("acme/big")(total=8_000_000, unit="B").update(2_000_000)
+        steps.acquire(timeout=PATIENCE_S)
+        logger.info("checking the kernels")
+        steps.acquire(timeout=PATIENCE_S)
+        return load_model(*args, **options)
+
+    monkeypatch.setattr(loader, "load_model", slow_load)
+    author.hold_after(0)
+    async with chatting(wait_for_model=False) as user:
+        await user.see("2 of 8 MB")
+        steps.release()
+        await user.see("Checking the kernels")
+        await user.submit("Early")
+        steps.release()
+        await user.until(lambda: author.has_tokens)
+        await user.see("Writing")
+        author.options["prompt_progress_callback"](512, 2048)
+        await user.see("512 of 2,048 tokens")
+        author.release()
+        await user.see("Fine, thanks.")
+
+
+@asynchronous
+async def test_escape_stops_a_download(chatting, monkeypatch):
+    def endless_load(*args, **options):
+        bar = download_bar("acme/big")(total=10**12, unit="B")
+        for _ in range(PATIENCE_S * 100):
+            bar.update(1)
+            threading.Event().wait(0.01)
+
+    monkeypatch.setattr(loader, "load_model", endless_load)
+    async with chatting(wait_for_model=False) as user:
+        await user.see("Downloading acme/big")
+        await user.press("escape")
+        await user.see("The download was stopped.")
+
+
+@asynchronous
+async def test_after_a_failed_load_the_picker_downloads_a_model(chatting, hub, monkeypatch):
+    monkeypatch.setattr(worker, "ASK_FROM_BYTES", 1)
+    reports, progress = [], worker.Progress
+    monkeypatch.setattr(worker, "Progress", lambda *a: reports.append(a) or progress(*a))
+    async with chatting(model="acme/missing") as user:
+        await user.see("no such model")
+        await user.press("h", "i", "enter")
+        await user.see("No model is loaded")
+        assert user.composer.text == "hi"
+
+        for answer in (["enter"], ["down", "enter"]):
+            assert not any(how == "GET" and ".safetensors" in path for how, path in hub.requests)
+            await user.press("ctrl+l")
+            await user.see("6.0 GB  head")
+            await user.fill("SafeInput", "acme/tiny")
+            await user.see("load by this name")
+            await user.press("enter")
+            await user.see("Download acme/tiny (0.0 GB)?")
+            await user.press(*answer)
+            await user.idle()
+        assert any("acme/tiny was not downloaded" in note for note in user.notes)
+        assert ("Downloading acme/tiny", 1.0) in [report[:2] for report in reports]
+        await user.ask()
+        assert user.turn.model == "acme/tiny"
+
+    async with chatting(model=None) as user:
+        assert user.app.worker.model.name == "acme/tiny"
+        await user.press("ctrl+l")
+        await user.see("in use")
+
+
+def test_the_listing_knows_what_is_cached_and_what_has_a_head(hub, tmp_path):
+    for repo in hub.repos:
+        loader.load_model(repo)
+    (tmp_path / "hub" / "models--acme--broken").mkdir()
+    models = list_models()
+    cached = {model.name: model.has_head for model in models if model.is_cached}
+    assert cached == {"acme/headless": False, "acme/tiny": True}
+    assert all(model.size_gb for model in models) and len(models) > len(cached)
