@@ -107,6 +107,8 @@ def stream_generate(
         check_number("prefill_step_size", prefill_step_size, 1, sys.maxsize, whole=True)
     if not (sampler is None or isinstance(sampler, Sampler) or callable(sampler)):
         raise MTPError("sampler must come from make_sampler, or be a function of logprobs.")
+    if cancel is not None and not hasattr(cancel, "is_set"):
+        raise MTPError("cancel must be a threading.Event.")
 
     trunk = model.trunk
     tokens = _prompt_tokens(prompt, tokenizer, trunk.vocab_size)
@@ -163,7 +165,8 @@ def _room_after(prompt_length: int, context_length: int | None) -> int:
 
 
 def _stop_strings(stop: str | abc.Sequence[str] | None) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    is_several = isinstance(stop, abc.Iterable) and not isinstance(stop, str)
+    stops: list[Any] = [] if stop is None else list(stop) if is_several else [stop]
     if not all(isinstance(text, str) and text for text in stops):
         raise MTPError("Each stop must be a string that is not empty.")
     return stops

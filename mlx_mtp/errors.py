@@ -22,6 +22,6 @@ def first_line(error: BaseException) -> str:
 
 def refuse_unknown(function: str, arguments: dict[str, object]) -> None:
     """Raise for keyword arguments, mlx-lm's or not, that `function` would otherwise ignore."""
-    if arguments:
-        names = ", ".join(sorted(arguments))
+    # Callers of mlx-lm routinely pass None for a feature that they are not using.
+    if names := ", ".join(sorted(name for name, value in arguments.items() if value is not None)):
         raise MTPError(f"mlx_mtp.{function} does not support {names}. Leave it out of the call.")

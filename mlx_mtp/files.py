@@ -26,6 +26,11 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("mlx-mtp")
 
 
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for a user who does not exist."""
+    return Path(os.path.expanduser(path))
+
+
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a scratch path, file or folder, that becomes `target` only if the block succeeds."""

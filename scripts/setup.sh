@@ -1,7 +1,7 @@
 # Sourced by scripts/run and scripts/test: makes .venv if need be, and keeps it up to date.
 # It must work in macOS's bash 3.2.
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+root=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv="$root/.venv"
 
 say() { echo "mlx-mtp: $*" >&2; }

@@ -88,6 +88,8 @@ def test_reference_kernels_do_not_claim_to_be_exact(dense_folder):
         ({"depth": "fast"}, "depth"),
         ({"depth": True}, "depth"),
         ({"stop": [""]}, "stop"),
+        ({"stop": 5}, "stop"),
+        ({"cancel": True}, "cancel"),
         ({"sampler": 0.7}, "make_sampler"),
         ({"prefill_step_size": 0}, "prefill_step_size"),
         ({"logits_processors": make_logits_processors({272: 1})}, "logit_bias"),
@@ -106,3 +108,7 @@ def test_bad_arguments_fail_at_the_call(dense, options, cause):
 def test_a_model_from_mlx_lm_is_refused(dense_folder):
     with pytest.raises(MTPError, match=r"mlx_mtp\.load"):
         generate(*mlx_lm.load(str(dense_folder)), "hello")
+
+
+def test_a_feature_of_mlx_lms_that_is_turned_off_is_no_error(dense):
+    assert run(*dense, "hello", 2, draft_model=None, prompt_cache=None)[-1].finish_reason

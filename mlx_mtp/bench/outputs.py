@@ -14,7 +14,7 @@ from mlx_mtp.bench.markdown import as_markdown
 from mlx_mtp.bench.plot import as_svg
 from mlx_mtp.bench.terminal import print_report
 from mlx_mtp.errors import MTPError
-from mlx_mtp.files import atomic_path
+from mlx_mtp.files import atomic_path, user_path
 
 STDOUT = "-"
 _FORMATS: dict[str, Callable[[Document], str]] = {
@@ -59,7 +59,7 @@ class Outputs:
 
 
 def _writable_path(flag: str, name: str) -> Path:
-    given = Path(name).expanduser()
+    given = user_path(name)
     path = Path(os.path.realpath(given))
     try:
         if name.endswith(os.sep) or (given.exists() and not given.is_file()):

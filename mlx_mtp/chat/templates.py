@@ -30,6 +30,9 @@ def render(
     options = options or {}
     if reserved := _RESERVED & set(options):
         raise MTPError(f"{min(reserved)} is not a template option. Leave it out.")
+    # Templates test for false itself, so "false" or 0 would leave thinking on.
+    if not isinstance(options.get("enable_thinking", False), bool):
+        raise MTPError("enable_thinking must be true or false, with no quotes.")
     source = tokenizer.chat_template
     for key in options:
         if isinstance(source, str) and not re.search(rf"\b{re.escape(key)}\b", source):

@@ -1,5 +1,6 @@
 """What a user gets without asking: the model, and its sampling settings."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import mlx.core as mx
 from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, SMALL_MODEL
 from mlx_mtp.checkpoints.hub import cached_snapshot
 from mlx_mtp.checkpoints.tensors import read_json
+from mlx_mtp.errors import MTPError
 
 _SAMPLING_KEYS = {
     "temperature": "temp",
@@ -47,13 +49,16 @@ def configured_sampling(generation_config: dict[str, Any]) -> dict[str, float]:
         for theirs, ours in _SAMPLING_KEYS.items()
         if generation_config.get(theirs) is not None
     }
+    for name, value in settings.items():
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise MTPError(f"The model's generation_config.json sets {name} to {value!r}. Fix it.")
     if generation_config.get("do_sample") is False:
         penalties = {key: value for key, value in settings.items() if key.endswith("penalty")}
         return {**penalties, "temp": 0.0}
     if generation_config.get("do_sample"):
         settings.setdefault("temp", 1.0)
     if "top_k" in settings:
-        settings["top_k"] = max(settings["top_k"], 0)  # vLLM writes -1 for "off"
+        settings["top_k"] = max(int(settings["top_k"]), 0)  # vLLM writes -1 for "off"
     return settings
 
 

@@ -30,11 +30,10 @@ def read_experience(path: Path) -> Experience:
         stored = json.loads(path.read_bytes())
         costs, usual = stored["relative_costs"], stored["acceptance"]
         deepest, rounds = int(stored["deepest_measured"]), int(stored["rounds"])
+        watchdog = Watchdog(has_worked=stored["head_works"] is True)
         is_sound = len(costs) == MAX_DEPTH + 1 and all(1e-3 < cost < 1e3 for cost in costs)
         if stored["version"] == _FORMAT_VERSION and is_sound and 0 <= usual <= 1:
-            return Experience(
-                RoundCosts(costs, deepest), Acceptance(usual), Watchdog(usual), rounds
-            )
+            return Experience(RoundCosts(costs, deepest), Acceptance(usual), watchdog, rounds)
     except OSError:
         return Experience()
     except (ValueError, LookupError, TypeError, OverflowError):
@@ -50,6 +49,7 @@ def write_experience(path: Path, experience: Experience) -> None:
         "version": _FORMAT_VERSION,
         "relative_costs": experience.costs.relative(),
         "deepest_measured": experience.costs.deepest_known,
+        "head_works": experience.watchdog.has_worked,
         "rounds": experience.rounds,
         "acceptance": experience.acceptance.usual,
     }

@@ -1,12 +1,13 @@
 """Finding a model's head: the one asked for, or else the first usable one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mlx_mtp.checkpoints import hub
-from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS, SHIPPED_HEAD, base_model, companion_head
+from mlx_mtp.checkpoints.catalog import SHIPPED_HEAD, base_model, companion_head
 from mlx_mtp.checkpoints.head_files import SIDE_FILES, HeadFiles, find_in, fingerprint, read_head
 from mlx_mtp.checkpoints.tensors import weight_files
 from mlx_mtp.errors import MTPError, notify
@@ -35,7 +36,7 @@ class HeadSearch:
     def load_named(self, head: str) -> MTPHead:
         """The head at a path or hub id, or an error."""
         path = hub.local_path(head) or self._fetch(head)
-        files = find_in([path]) if path.is_file() else next(_heads_in(path, {}), None)
+        files = find_in([path]) if path.is_file() else _first_head(path)
         if files is None:
             raise MTPError(f"{head} holds no MTP head. {self._where_to_get_one()}")
         theirs, ours = base_model(head), base_model(self.source)
@@ -54,35 +55,39 @@ class HeadSearch:
 
     def load_any(self) -> MTPHead | None:
         """The model's own head, else its companion or the shipped one, else a notice."""
-        for find in (self._beside_trunk, self._companion, self._left_on_hub, self._shipped):
+        stripped = "its config announces one, but this conversion dropped it"
+        why = stripped if self._announces_head() else "its files hold none"
+        for attempt in self._attempts():
             try:
-                if head := find():
+                if head := attempt():
                     return head
             except MTPError as error:
                 notify(f"Skipping an MTP head. {error}")
-        stripped = "its config announces one, but this conversion dropped it"
-        why = stripped if self._announces_head() else "its files hold none"
+                why = "see the notice above"
         notify(
             f"No usable MTP head for {self.source} ({why}), so generation runs at depth 0. "
             f"{self._where_to_get_one()}"
         )
         return None
 
-    def _beside_trunk(self) -> MTPHead | None:
-        files = next(_heads_in(self.folder, self.config), None)
+    def _attempts(self) -> Iterator[Callable[[], MTPHead | None]]:
+        at_hand = _file_groups(self.folder, self.config)
+        yield from (partial(self._in_files, group) for group in at_hand)
+        yield self._companion
+        if self._announces_head() and not hub.local_path(self.source):
+            patterns = side_file_patterns(self.config)
+            yield partial(hub.complete_snapshot, self.source, self.folder, patterns)
+            fetched = (g for g in _file_groups(self.folder, self.config) if g not in at_hand)
+            yield from (partial(self._in_files, group) for group in fetched)
+        yield self._shipped
+
+    def _in_files(self, paths: list[Path]) -> MTPHead | None:
+        files = find_in(paths)
         return self._read(files, str(files.main)) if files else None
 
     def _companion(self) -> MTPHead | None:
         repo = companion_head(self.source) or companion_head(str(self.folder.resolve()))
         return self.load_named(repo) if repo else None
-
-    def _left_on_hub(self) -> MTPHead | None:
-        if hub.local_path(self.source) or not self._announces_head():
-            return None
-        if next(_heads_in(self.folder, self.config), None):
-            return None
-        hub.complete_snapshot(self.source, self.folder, side_file_patterns(self.config))
-        return self._beside_trunk()
 
     def _shipped(self) -> MTPHead | None:
         files = find_in([SHIPPED_HEAD])
@@ -91,9 +96,11 @@ class HeadSearch:
         return self._read(files, "the shipped head")
 
     def _fetch(self, repo: str) -> Path:
-        return hub.cached_snapshot(repo) or hub.download(
-            repo, PINNED_REVISIONS.get(repo), [*hub.MODEL_FILES, *SIDE_FILES], self.confirm
-        )
+        folder = hub.cached_snapshot(repo, is_model=False)
+        if folder is not None and _first_head(folder):
+            return folder
+        patterns = [*hub.MODEL_FILES, *SIDE_FILES]
+        return hub.download(repo, hub.pinned_revision(repo), patterns, self.confirm)
 
     def _read(self, files: HeadFiles, label: str) -> MTPHead:
         try:
@@ -118,11 +125,15 @@ class HeadSearch:
         return "Make one for it with `mlx-mtp train-head`, and pass that with --head."
 
 
-def _heads_in(folder: Path, config: dict[str, Any]) -> Iterator[HeadFiles]:
-    patterns = [*side_file_patterns(config), "*mtp*.safetensors"]
-    groups = [[path] for pattern in patterns for path in sorted(folder.glob(pattern))]
-    if any("mtp" not in path.name for path in folder.glob("model*.safetensors")):
-        groups.append(weight_files(folder))
-    else:
-        groups += [[path] for path in sorted(folder.glob("*.safetensors"))]
-    return filter(None, map(find_in, groups))
+def _first_head(folder: Path) -> HeadFiles | None:
+    return next(filter(None, map(find_in, _file_groups(folder, {}))), None)
+
+
+def _file_groups(folder: Path, config: dict[str, Any]) -> list[list[Path]]:
+    """Each side file by itself, then the shards together."""
+    has_shards = any("mtp" not in path.name for path in folder.glob("model*.safetensors"))
+    patterns = [*side_file_patterns(config), "*mtp*.safetensors" if has_shards else "*.safetensors"]
+    found = dict.fromkeys(path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    # macOS leaves "._" companions beside files on other file systems.
+    groups = [[path] for path in found if not path.name.startswith(".")]
+    return [*groups, weight_files(folder)] if has_shards else groups

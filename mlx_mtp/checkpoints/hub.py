@@ -1,16 +1,18 @@
 """From a hub id or a folder to a folder. The network is used only for what is not cached."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS
 from mlx_mtp.checkpoints.tensors import weight_files
 from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.files import user_path
 from mlx_mtp.progress import download_bar
 
 # No *.py and no pickles: the code in a checkpoint is never fetched.
@@ -22,8 +24,8 @@ ConfirmDownload = Callable[[str, int], bool]
 
 def local_path(source: str) -> Path | None:
     """The path that `source` names, or None if it is a hub id."""
-    path = Path(source).expanduser()
-    if source and path.exists():
+    path = user_path(source)
+    if source and os.path.exists(path):
         return path
     try:
         validate_repo_id(source)
@@ -35,13 +37,14 @@ def local_path(source: str) -> Path | None:
     return None
 
 
-def cached_snapshot(repo: str, revision: str | None = None) -> Path | None:
-    """The repo's folder in the hub's cache, if its config and weights are all there."""
+def cached_snapshot(repo: str, revision: str | None = None, is_model: bool = True) -> Path | None:
+    """The repo's folder in the hub's cache, if it is all there. A model's must have weights."""
     revisions = [revision] if revision else ["main", PINNED_REVISIONS.get(repo)]
     for candidate in filter(None, revisions):
         try:
             folder = _snapshot(repo, candidate, MODEL_FILES, local_files_only=True)
-            weight_files(folder)
+            if is_model:
+                weight_files(folder)
         except (hub_errors.LocalEntryNotFoundError, hub_errors.IncompleteSnapshotError, MTPError):
             continue
         return folder
@@ -68,6 +71,15 @@ def download(
             return _snapshot(repo, revision, patterns)
         with disable_progress_bars():
             return _snapshot(repo, revision, patterns)
+
+
+def pinned_revision(repo: str) -> str | None:
+    """The commit that our table names, unless the repo's history no longer has it."""
+    revision = PINNED_REVISIONS.get(repo)
+    if revision is None:
+        return None
+    with _explained(repo, revision):
+        return revision if HfApi().revision_exists(repo, revision) else None
 
 
 def complete_snapshot(repo: str, folder: Path, patterns: Sequence[str]) -> None:
@@ -114,17 +126,14 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> str:
         return f"{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if isinstance(cause, hub_errors.RevisionNotFoundError):
         return f"{repo} has no revision {revision!r}. Check it, or leave it out."
-    if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code in (
-        401,
-        403,
-        404,
-    ):
+    status = cause.response.status_code if isinstance(cause, hub_errors.HfHubHTTPError) else None
+    if status in (401, 403, 404):
         return (
             f"{repo} is not a folder here, and the hub has no such model open to you "
-            f"(HTTP {cause.response.status_code}). Check the spelling, or run `hf auth login`."
+            f"(HTTP {status}). Check the spelling, or run `hf auth login`."
         )
     if isinstance(cause, hub_errors.OfflineModeIsEnabled):
-        return f"{repo} is not cached and HF_HUB_OFFLINE is set. Unset it, or pass a local folder."
+        return f"Files of {repo} are not cached, and HF_HUB_OFFLINE is set. Unset it."
     if isinstance(error, OSError) and error.filename:
         return f"Cannot save {repo} ({first_line(error)}). Free some space, or set HF_HOME."
     return (

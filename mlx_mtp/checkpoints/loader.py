@@ -9,7 +9,7 @@ from mlx_lm import tokenizer_utils
 
 from mlx_mtp.checkpoints import hub
 from mlx_mtp.checkpoints.arrays import materialize
-from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS, SMALL_MODEL
+from mlx_mtp.checkpoints.catalog import SMALL_MODEL
 from mlx_mtp.checkpoints.defaults import (
     configured_sampling,
     default_model,
@@ -28,7 +28,7 @@ from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import warn_if_tight, wired_memory
 from mlx_mtp.engine.policy import Experience
 from mlx_mtp.errors import MTPError, first_line
-from mlx_mtp.files import has_byte_order_mark
+from mlx_mtp.files import has_byte_order_mark, user_path
 from mlx_mtp.kernels.select import select_kernels
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.trunk import Trunk
@@ -51,8 +51,10 @@ class Model:
             write_experience(self.experience_path, self.experience)
 
     def default_sampling(self, thinking: bool) -> dict[str, float]:
-        """The generation config's settings, else those that the family's publisher advises."""
-        return dict(self.configured_sampling or self.trunk.published_sampling.get(thinking, {}))
+        """The generation config's settings, over the publisher's if it sets no temperature."""
+        if "temp" in self.configured_sampling:
+            return dict(self.configured_sampling)
+        return {**self.trunk.published_sampling.get(thinking, {}), **self.configured_sampling}
 
 
 def load_model(
@@ -71,8 +73,8 @@ def load_model(
         raise MTPError(f"head_norms must be one of {', '.join(CONVENTIONS)}, not {head_norms!r}.")
     tokenizer_config = {"trust_remote_code": False, **(tokenizer_config or {})}
     name = default_model() if source is None else source
-    if source is None:
-        revision = revision or (None if hub.cached_snapshot(name) else PINNED_REVISIONS.get(name))
+    if source is None and revision is None and not hub.cached_snapshot(name):
+        revision = hub.pinned_revision(name)
     folder = _find_model(name, revision, confirm)
     if source is None and name == SMALL_MODEL:
         folder = quantized_copy(folder, name)
@@ -81,7 +83,7 @@ def load_model(
     generation_config = read_generation_config(folder)
     tensors = read_tensors(weight_files(folder))
     tokenizer = _load_tokenizer(folder, name, tokenizer_config, eos_ids(config, generation_config))
-    adapter = None if adapter_path is None else Path(adapter_path).expanduser()
+    adapter = None if adapter_path is None else user_path(adapter_path)
     trunk = build_trunk(config, tensors, select_kernels(kernels), name, adapter)
 
     search = HeadSearch(trunk, name, folder, config, head_norms, confirm)

@@ -43,7 +43,7 @@ def read_header(path: Path) -> tuple[list[str], dict[str, str]]:
     except MTPError:
         raise
     except OSError as error:
-        raise MTPError(f"Cannot read {path}: {error.strerror}. {_cure(path)}") from None
+        raise MTPError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
     except (struct.error, ValueError, LookupError, TypeError, AttributeError):
         raise MTPError(f"{path} is cut off or not a safetensors file. {_cure(path)}") from None
     if size < needed:

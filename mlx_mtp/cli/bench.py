@@ -11,6 +11,7 @@ from mlx_mtp.cli import options
 from mlx_mtp.cli.terminal import say
 from mlx_mtp.engine.depth import MAX_DEPTH, parse_max_depth
 from mlx_mtp.errors import MTPError
+from mlx_mtp.files import user_path
 
 if TYPE_CHECKING:
     from mlx_mtp.bench.outputs import Outputs
@@ -103,8 +104,8 @@ def run(args: argparse.Namespace) -> int:
     parse_max_depth(args.max_depth, "auto")
     from mlx_mtp.bench.outputs import Outputs
 
-    prompts = args.prompts and args.prompts.expanduser()
-    adapter = args.adapter_path and Path(args.adapter_path).expanduser()
+    prompts = args.prompts and user_path(args.prompts)
+    adapter = args.adapter_path and user_path(args.adapter_path)
     targets = {"--json": args.json, "--markdown": args.markdown, "--plot": args.plot}
     outputs = Outputs(targets, prompts)
     if args.verify_cost:

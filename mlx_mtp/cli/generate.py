@@ -104,8 +104,12 @@ def _read_prompt(argument: str) -> str:
 
 def _check_before_loading(args: argparse.Namespace) -> None:
     """A mistyped value should not cost a download."""
-    parse_depth(args.depth)
     parse_max_depth(args.max_depth, args.depth)
+    fixed_depth = parse_depth(args.depth)
+    if fixed_depth is not None and args.max_depth is not None:
+        notify("--max-depth has no effect at a fixed --depth.")
+    if fixed_depth == 0 and (args.head is not None or args.head_norms != "auto"):
+        notify("The head makes no drafts at --depth off.")
     if args.max_tokens < 1 and args.max_tokens != -1:
         raise MTPError(
             f"--max-tokens must be 1 or more, or -1 for no limit, not {args.max_tokens}."

@@ -77,18 +77,9 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 def sampling_from(args: argparse.Namespace, defaults: Mapping[str, float]) -> dict[str, Any]:
     """`stream_generate`'s sampler and processors. A flag wins over a default."""
-    from mlx_mtp.engine.sampling import PENALTY_WINDOW, make_logits_processors, make_sampler
+    from mlx_mtp.chat.sampling import sampling_options
 
-    settings = _settings(args, defaults)
-    filters = {name: settings[name] for name in ("temp", "seed", *_FILTERS) if name in settings}
-    penalties: dict[str, Any] = {}
-    for kind in _PENALTIES:
-        penalties[f"{kind}_penalty"] = settings.get(f"{kind}_penalty")
-        penalties[f"{kind}_context_size"] = args.penalty_window or PENALTY_WINDOW
-    return {
-        "sampler": make_sampler(**filters),
-        "logits_processors": make_logits_processors(args.logit_bias, **penalties),
-    }
+    return sampling_options(_settings(args, defaults))
 
 
 def report_idle_sampling_flags(args: argparse.Namespace, defaults: Mapping[str, float]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlx_mtp.cli import options
 from mlx_mtp.cli.terminal import say
 from mlx_mtp.errors import MTPError
+from mlx_mtp.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,9 +61,9 @@ def run(args: argparse.Namespace) -> int:
 
     if not 0 < args.learning_rate <= 1:
         raise MTPError(f"--learning-rate must be above 0 and at most 1, not {args.learning_rate}.")
-    output = args.output.expanduser()
+    output = user_path(args.output)
     check_output(output)
-    documents = None if args.data is None else read_documents(args.data.expanduser())
+    documents = None if args.data is None else read_documents(user_path(args.data))
     schedule = Schedule(args.epochs, args.draft_steps, args.learning_rate, args.seed)
     model, tokenizer = options.load_from(args, find_head=False)
     try:
@@ -72,9 +73,14 @@ def run(args: argparse.Namespace) -> int:
         raise
 
     rates = ", ".join(f"{rate:.2f}" for rate in acceptance) or "not measured"
-    model_flag = "" if args.model is None else f" --model {shlex.quote(args.model)}"
+    given = {
+        "--model": args.model,
+        "--revision": args.revision,
+        "--adapter-path": args.adapter_path,
+    }
+    flags = [word for flag, value in given.items() if value for word in (flag, value)]
     print(f"Held-out acceptance by draft position, at temperature 0.6: {rates}")
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Use it with:")
-    print(f"  mlx-mtp generate{model_flag} --head {shlex.quote(str(output))} --prompt ...")
+    print(f"  mlx-mtp generate {shlex.join([*flags, '--head', str(output)])} --prompt ...")
     print(f"Keep {workspace_folder(output)} to train again on the same data, or delete it.")
     return 0

@@ -78,18 +78,23 @@ class Acceptance:
 class Watchdog:
     """Even hard text lets a working head get a fifth of its first drafts right."""
 
-    _LEAST_DRAFTS, _BROKEN_RATE, _WORKING_RATE = 48, 0.06, 0.2
+    _LEAST_DRAFTS, _BROKEN_RATE = 48, 0.06
 
-    def __init__(self, earlier_rate: float = 0.0) -> None:
-        self._has_worked = earlier_rate > self._WORKING_RATE
+    def __init__(self, has_worked: bool = False, has_spoken: bool = False) -> None:
+        self._had_worked = has_worked
+        self._has_spoken = has_spoken
         self._drafts = self._kept = 0
-        self._has_spoken = False
+
+    @property
+    def has_worked(self) -> bool:
+        """In this run or an earlier one, and never since been found broken."""
+        works = self._kept > self._BROKEN_RATE * max(self._drafts, self._LEAST_DRAFTS)
+        return works or (self._had_worked and not self._has_spoken)
 
     @property
     def needs_drafts(self) -> bool:
         """Whether the head has yet to show that it works, or that it does not."""
-        is_settled = self._has_worked or self._has_spoken
-        return not is_settled and self._kept <= self._BROKEN_RATE * self._LEAST_DRAFTS
+        return not (self.has_worked or self._has_spoken)
 
     def record(self, drafted: int, accepted: int) -> None:
         self._drafts += drafted > 0

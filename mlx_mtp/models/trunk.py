@@ -27,7 +27,7 @@ class Trunk(ABC):
         self.dtype = weights.dtype
         self.hidden_size: int = args.hidden_size
         self.vocab_size: int = args.vocab_size
-        self.context_length: int | None = args.max_position_embeddings
+        self.context_length: int | None = _context_length(args)
 
         body, shape = weights["model"], (args.vocab_size, args.hidden_size)
         self.embed_tokens = self.kernels.pack(body.matrix("embed_tokens", shape))
@@ -54,6 +54,15 @@ class Trunk(ABC):
 
     def logits(self, hidden: mx.array) -> mx.array:
         return self.kernels.matmul(hidden, self.lm_head, dtype=mx.float32)
+
+
+def _context_length(args: Any) -> int | None:
+    """YaRN is turned on by adding its settings to a config, usually with the old limit left in."""
+    scaling, length = args.rope_scaling or {}, args.max_position_embeddings
+    if length and "yarn" in (scaling.get("type"), scaling.get("rope_type")):
+        original = scaling.get("original_max_position_embeddings", length)
+        return max(length, int(original * scaling["factor"]))
+    return length
 
 
 def run_layers(layers: Sequence[DecoderLayer], norm: Norm, x: mx.array, batch: Batch) -> mx.array:

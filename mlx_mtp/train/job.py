@@ -11,11 +11,15 @@ import mlx.core as mx
 from tqdm import tqdm
 
 from mlx_mtp.api import make_sampler, stream_generate
-from mlx_mtp.checkpoints.head_files import build_head, find_in, fingerprint, save_head
+from mlx_mtp.checkpoints.head_files import build_head, find_in, save_head
 from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.checkpoints.quantized_copy import quantize_tensors
 from mlx_mtp.drafters.mtp import MTPDrafter
+from mlx_mtp.engine.acceptance import Watchdog
+from mlx_mtp.engine.policy import Experience
 from mlx_mtp.errors import MTPError, notify
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.train.examples import Example
 from mlx_mtp.train.selfplay import generate_examples
 from mlx_mtp.train.trainer import Schedule, fit
@@ -53,7 +57,7 @@ def train_head(
     """Write the head to `output`, and return its held-out acceptance at each draft position."""
     trunk = model.trunk
     data_name = documents and hashlib.sha256(ascii(documents).encode()).hexdigest()
-    source = {"model": fingerprint(trunk.norm), "data": data_name, "seed": schedule.seed}
+    source = {"model": _states_digest(trunk), "data": data_name, "seed": schedule.seed}
     workspace = Workspace(workspace_folder(output), source)
 
     stored = workspace.examples()
@@ -77,9 +81,18 @@ def train_head(
     tensors = quantize_tensors({k: v.astype(mx.float16) for k, v in parameters.items()})
     save_head(output, tensors, trunk, Path(model.name).name)
 
-    drafting = replace(model, drafter=MTPDrafter(trunk, build_head(trunk, tensors, "shifted")))
+    # The acceptance is about to be printed, and the watchdog's advice is for other commands.
+    quiet = Experience(watchdog=Watchdog(has_spoken=True))
+    drafter = MTPDrafter(trunk, build_head(trunk, tensors, "shifted"))
+    drafting = replace(model, drafter=drafter, experience=quiet)
     examples = workspace.examples()
     return _acceptance(drafting, tokenizer, [examples[i] for i in held_out], schedule)
+
+
+def _states_digest(trunk: Trunk) -> str:
+    """Tells apart even quantizations and adapters of one model, by the states that they give."""
+    hidden = trunk(mx.arange(8), Batch.of_prompt(trunk.kernels, trunk.make_cache(), 8))
+    return hashlib.sha256(repr(hidden.tolist()).encode()).hexdigest()[:16]
 
 
 def _gather(supply: Iterator[Example], workspace: Workspace, have: int, wanted: int) -> None:

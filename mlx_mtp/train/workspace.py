@@ -1,6 +1,8 @@
 """The folder that lets a run resume: its settings, its data, and its latest checkpoint."""
 
 import json
+import resource
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ from mlx_mtp.files import atomic_path
 from mlx_mtp.train.examples import Example
 
 _FORMAT_VERSION = 1
+_OPEN_FILES = 10_240  # the most that macOS grants without asking
 
 
 class Workspace:
     def __init__(self, folder: Path, data_source: dict[str, Any]) -> None:
         """`data_source` is whatever decides the data; a folder made for another is refused."""
         self.folder = folder
+        _allow_many_open_files()
         wanted = {"version": _FORMAT_VERSION, **data_source}
         record = folder / "run.json"
         if not record.exists():
@@ -69,3 +73,12 @@ class Workspace:
     def _save(self, path: Path, tensors: dict[str, mx.array], metadata: dict[str, str]) -> None:
         with atomic_path(path) as partial:
             mx.save_safetensors(str(partial), tensors, metadata)
+
+
+def _allow_many_open_files() -> None:
+    """An unread tensor holds its shard open, and macOS starts a process with 256 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -114,7 +114,8 @@ def test_without_a_head_it_runs_at_depth_0_and_says_why_and_where(bare, notices)
 
 def test_companion_is_found_by_the_models_name(bare, dense, tmp_path, monkeypatch):
     repo = tiny.write_checkpoint(tmp_path / "head", {"model_type": "qwen3_5_mtp"}, SHIFTED)
-    monkeypatch.setattr(hub, "cached_snapshot", {"mlx-community/Qwen3.5-9B-MTP-4bit": repo}.get)
+    cached = {"mlx-community/Qwen3.5-9B-MTP-4bit": repo}
+    monkeypatch.setattr(hub, "cached_snapshot", lambda name, **_: cached[name])
     model, _ = load(bare.rename(tmp_path / "Qwen3.5-9B-MLX-8bit"))
     assert np.array_equal(drafts(model), drafts(dense[0]))
 
@@ -210,3 +211,12 @@ def test_head_in_a_newer_format_is_refused(bare, tmp_path):
     mx.save_safetensors(str(path), arrays(SHIFTED), {"format": "mlx-mtp-head", "version": "2"})
     with pytest.raises(MTPError, match="newer mlx-mtp"):
         load(bare, head=path)
+
+
+def test_a_bad_candidate_does_not_hide_a_good_head(bare, dense, notices):
+    embed_head(bare, tiny.prefixed("mtp.", RAW))
+    (bare / "mtp.safetensors").write_bytes(b"cut")
+    (bare / "mtp").mkdir()
+    (bare / "mtp/._model.safetensors").write_bytes(b"macOS metadata")
+    assert np.array_equal(drafts(load(bare)[0]), drafts(dense[0]))
+    assert notices().count("Skipping") == 1 and "No usable" not in notices()

@@ -113,3 +113,20 @@ def test_offline_mode(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(MTPError, match="HF_HUB_OFFLINE"):
         load(QWEN)
+
+
+def test_named_head_in_a_side_file_is_fetched_once(hub, tmp_path):
+    hub.repos["test/only-a-head"] = tiny.save_tensors(
+        tmp_path / "only/mtp.safetensors", tiny.official_head()
+    ).parent
+    snapshot_download("test/with-side-file", allow_patterns=["*.json", "model*.safetensors"])
+    for repo in ("test/with-side-file", "test/only-a-head"):
+        assert load(hub.repos[QWEN], head=repo)[0].drafter is not None
+        hub.requests.clear()
+        load(hub.repos[QWEN], head=repo)
+        assert hub.requests == []
+
+
+def test_a_pin_that_has_left_the_history_gives_way_to_main(hub, monkeypatch):
+    monkeypatch.setitem(PINNED_REVISIONS, QWEN_HEAD, "missing")
+    assert load(QWEN)[0].drafter is not None

@@ -62,7 +62,7 @@ def test_missing_shard(folder):
 def test_cut_off_side_file_is_reported_and_the_model_still_runs(folder, notices):
     (folder / "mtp.safetensors").write_bytes((folder / "mtp.safetensors").read_bytes()[:-9])
     assert load(folder)[0].drafter is None
-    assert "mtp.safetensors is cut off" in notices()
+    assert "mtp.safetensors is cut off" in notices() and "dropped it" not in notices()
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,7 @@ def test_tokenizer_config_is_passed_on(folder):
         ({"revision": "v2"}, "has no revisions"),
         ({"kernels": "cuda"}, "cuda"),
         ({"head_norms": "plus"}, "head_norms"),
+        ({"head": "~nobody-at-all/head"}, "neither a path"),
         ({"head": "/no/such/head"}, "neither a path"),
         ({"adapter_path": "/no/such/adapter"}, "adapter_config"),
     ],
@@ -167,3 +168,20 @@ def test_default_on_a_mac(memory_gb, cached, expected):
 )
 def test_generation_config(config, expected):
     assert configured_sampling(config) == expected
+
+
+def test_a_config_with_no_temperature_keeps_the_published_one(folder):
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.1, "top_k": 7.0}')
+    settings = load(folder)[0].default_sampling(thinking=False)
+    assert (settings["temp"], settings["repetition_penalty"], settings["top_k"]) == (0.7, 1.1, 7)
+    (folder / "generation_config.json").write_text('{"temperature": "low"}')
+    with pytest.raises(MTPError, match=r"generation_config\.json sets temp"):
+        load(folder)
+
+
+def test_yarn_extends_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    assert (
+        load(tiny.write_llama(tmp_path, "qwen3", rope_scaling=yarn))[0].trunk.context_length
+        == 16384
+    )

@@ -47,7 +47,7 @@ def calls(monkeypatch):
 
 
 def test_text_goes_to_stdout_and_stats_to_stderr(generate, answer):
-    result = generate("--seed", 1)
+    result = generate("--seed", 1, "--depth", 2)
     assert (result.status, result.out) == (0, answer()["text"] + "\n")
     assert "tokens/s" in result.err and "accepted" in result.err and "seed 1" in result.err
 
@@ -137,6 +137,8 @@ def test_template_options_reach_the_prompt_or_are_reported(generate, calls):
 def test_flags_that_would_do_nothing_are_reported(generate):
     err = generate("--temp", 0, "--top-k", 5, "--presence-penalty", 0, "--penalty-window", 5).err
     assert "--top-k has no effect" in err and "--penalty-window has no effect" in err
+    err = generate("--depth", "off", "--max-depth", 3, "--head-norms", "raw").err
+    assert "--max-depth has no effect" in err and "makes no drafts" in err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -159,6 +161,7 @@ def test_prompt_from_stdin(generate, calls, monkeypatch, encoding):
         (("--logit-bias", '{"word": 1}'), "token ids"),
         (("--chat-template-config", "{oops"), "not valid JSON"),
         (("--chat-template-config", '{"tokenize": true}'), "not a template option"),
+        (("--chat-template-config", '{"enable_thinking": "false"}'), "true or false"),
         (("--ignore-chat-template", "--system-prompt", "x"), "need the chat template"),
         (("--model", "/no/such/model"), "neither a path"),
         (("--head", __file__), "not a safetensors file"),

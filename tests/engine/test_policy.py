@@ -112,7 +112,7 @@ def test_a_second_load_starts_from_the_first_ones_costs(dense_folder, tmp_path, 
 )
 def test_a_damaged_record_is_reported_and_measured_again(tmp_path, notices, change):
     sound = {"version": 1, "relative_costs": [1] * 16, "acceptance": 0.5}
-    sound |= {"deepest_measured": 3, "rounds": 900}
+    sound |= {"deepest_measured": 3, "rounds": 900, "head_works": True}
     (tmp_path / "record.json").write_text(json.dumps(sound))
     assert experience_file.read_experience(tmp_path / "record.json").acceptance.usual == 0.5
     (tmp_path / "record.json").write_text(json.dumps(sound | change))
@@ -182,3 +182,13 @@ def test_a_function_changes_the_depth_during_an_answer(dense):
 def test_bad_caps_are_named(dense, options):
     with pytest.raises(MTPError, match="max_depth"):
         run(*dense, "hello", **options)
+
+
+def test_a_head_is_trusted_only_after_its_drafts_were_kept(tmp_path):
+    for depth, rate, is_trusted in ((0, 0.8, False), (1, 0.0, False), (1, 0.8, True)):
+        experience = Experience(RoundCosts([1.0] * 16))
+        for accepted in np.random.default_rng(0).random(100) < rate * depth:
+            experience.watchdog.record(depth, int(accepted))
+        experience_file.write_experience(tmp_path / "record.json", experience)
+        recalled = experience_file.read_experience(tmp_path / "record.json")
+        assert recalled.watchdog.needs_drafts is not is_trusted

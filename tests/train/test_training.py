@@ -173,3 +173,9 @@ def test_unreadable_data_is_named(tmp_path, content, cause):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(MTPError, match=cause):
         read_documents(tmp_path / "data.jsonl")
+
+
+def test_work_for_another_quantization_is_not_reused(train, tmp_path):
+    assert train("head.safetensors", "--tokens", 500, "--epochs", 1).status == 0
+    eight_bits = tiny.write_converted(tmp_path / "other", bits=8)
+    assert_clean_error(train("head.safetensors", "--model", eight_bits), "another model")
