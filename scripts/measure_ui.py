@@ -48,6 +48,13 @@ def merge_{0}(left, right):
 ```
 
 """
+# Python keeps its bytecode, as it does by default.
+ENVIRONMENT = {
+    "COLUMNS": "140",
+    "LINES": "40",
+    "COLORTERM": "truecolor",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
 # The real entry point, with only the data folder changed.
 COMMAND = (
     "import pathlib, sys, mlx_mtp.tui.storage.places as places, mlx_mtp.cli.main as cli;"
@@ -68,7 +75,7 @@ class Terminal:
             stdin=slave,
             stdout=slave,
             stderr=slave,
-            env=os.environ | {"COLUMNS": "140", "LINES": "40", "COLORTERM": "truecolor"},
+            env=os.environ | ENVIRONMENT,
         )
         os.close(slave)
         threading.Thread(target=self._read, daemon=True).start()
@@ -254,7 +261,7 @@ def main() -> None:
     add("--model", help="default: this machine's")
     add("--depth", type=int, default=2, help="fixed, so that both sides do the same work")
     add("--tokens", type=int, default=200, help="in each answer of the real model")
-    add("--runs", type=int, default=7, help="pairs of answers")
+    add("--runs", type=int, default=6, help="pairs of answers")
     add("--only", choices=("speed", "long-answer", "opening"))
     add("--inside", choices=("real", "scripted"), help=argparse.SUPPRESS)
     add("--folder", type=Path, help=argparse.SUPPRESS)

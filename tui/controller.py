@@ -104,12 +104,14 @@ class Controller:
         """A notice is given once in a chat, and an error once in a row."""
         earlier = self.chat.entries[-1:] if is_error else self.chat.entries
         if not any(isinstance(entry, Note) and entry.text == text for entry in earlier):
-            # Above an answer in progress, which must stay in view.
-            is_answering = isinstance(self.activity, Answering)
-            self.chat.entries.insert(len(self.chat.entries) - is_answering, Note(text, is_error))
+            self.chat.entries.append(Note(text, is_error))
 
     def close(self) -> None:
-        self.stop()
+        activity = self.activity
+        if isinstance(activity, Answering) and not (activity.token_ids or activity.job.tokens):
+            activity.job.cancel.set()  # its message stays saved, as there is no input to go back to
+        else:
+            self.stop()
         if self.loading is not None:
             self.loading.cancel.set()
         self.worker.close()

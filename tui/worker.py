@@ -184,7 +184,9 @@ class ModelWorker:
 
 @cache
 def _import_engine() -> None:
-    importlib.import_module("mlx_mtp.chat.conversation")
+    # The last two now, or they would stall the first answer's first frame.
+    for module in ("chat.conversation", "tui.text.markdown", "tui.text.code"):
+        importlib.import_module(f"mlx_mtp.{module}")
     # Or each full collection walks all of transformers, and the keys stall while it does.
     gc.freeze()
 

@@ -34,7 +34,7 @@ async def test_an_oracle_that_keeps_two_of_three_is_shown_as_such(chatting, auth
             assert re.search(row, user.screen), row
 
         await user.pilot.resize_terminal(*NARROW)
-        await user.see("accept 66.7%   depth 3   tok/round 3.00")
+        await user.see("accept 66.7%  depth 3  tok/round 3.00")
         assert "Accepted by position" not in user.screen
 
 
@@ -49,6 +49,18 @@ async def test_the_xray_underlines_accepted_drafts(chatting, author):
         assert [s.text for s in line if s.style and s.style.underline] == ["ab"] * 5
         await user.press("ctrl+x")
         assert not any(s.style and s.style.underline for line in user.strips for s in line)
+
+
+@asynchronous
+async def test_the_xray_reads_without_colour(chatting, author, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    author.text = "ab-" * 5
+    async with chatting(depth=3, thinking=False, xray=True) as user:
+        await user.ask()
+        await user.see("ab-ab-")
+        line = next(strip for strip in user.strips if "ab-ab-" in strip.text)
+        assert [s.text for s in line if s.style.underline] == ["ab"] * 5
+        assert all(len(set(s.style.color.triplet)) == 1 for s in line if "ab" in s.text)
 
 
 @asynchronous

@@ -71,6 +71,14 @@ async def test_the_end_of_a_burst_is_saved_though_the_model_stalls(chatting, aut
     assert History(data_folder).load(1).last_turn.finish_reason == "cancelled"
 
 
+@asynchronous
+async def test_quitting_before_the_first_token_keeps_the_message(chatting, author, data_folder):
+    author.hold_after(0)
+    async with chatting() as user:
+        await user.submit("Keep me")
+    assert everything(History(data_folder)) == [["Keep me"]]
+
+
 def test_instances_that_start_and_write_together_lose_nothing(data_folder, notices):
     def write(name):
         with closing(History(data_folder)) as history:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Horizontal, Vertical
+from textual.containers import Horizontal, Vertical, VerticalGroup
 from textual.screen import Screen
 from textual.widgets import Footer
 
@@ -33,7 +33,7 @@ from mlx_mtp.tui.widgets.panel import LiveLine, LivePanel, Reading
 from mlx_mtp.tui.widgets.transcript import Transcript
 
 # On a CPU, the time that a frame takes is taken from the model.
-FRAMES_A_SECOND = 10
+FRAMES_A_SECOND = 8
 _FRAMES_A_READING = 4
 _DEPTH_STEPS = ("auto", "off", 1, 2, 3, 4, 5, 6, 7)
 
@@ -57,8 +57,11 @@ class ChatScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         panel, line = self._gauges
         yield self._title_bar
+        # A repaint renders every widget that shares a container with it, hence these groups.
         with Horizontal():
-            yield Vertical(self.transcript, self._status, line, self.composer)
+            with Vertical():
+                yield self.transcript
+                yield VerticalGroup(self._status, line, VerticalGroup(self.composer))
             yield panel
         yield Footer(compact=True)
 

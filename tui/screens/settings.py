@@ -47,7 +47,7 @@ class SettingsScreen(Dialog[dict[str, Any]]):
                 yield Label("Template options, as JSON", classes="caption")
                 yield SafeInput(
                     json.dumps(settings.template_options) if settings.template_options else "",
-                    placeholder='{"reasoning_effort": "low"}',
+                    placeholder='None. An example: {"reasoning_effort": "low"}',
                     id="template",
                     compact=True,
                 )

@@ -8,8 +8,6 @@ from textual.strip import Strip
 
 from mlx_mtp.tui.records import FROM_DRAFT
 from mlx_mtp.tui.text.canvas import Canvas
-from mlx_mtp.tui.text.code import highlight
-from mlx_mtp.tui.text.markdown import ChatMarkdown
 from mlx_mtp.tui.text.safety import one_line, visible
 
 # (text, style)
@@ -79,6 +77,8 @@ class Plain(SourceBlock):
 @dataclass(frozen=True)
 class Prose(SourceBlock):
     def draw(self, canvas: Canvas) -> list[Strip]:
+        from mlx_mtp.tui.text.markdown import ChatMarkdown  # the first screen does not wait for it
+
         source = visible(self.source.replace("\r\n", "\n"))
         try:
             lines = canvas.wrap(ChatMarkdown(source, canvas.palette.code_theme))
@@ -105,6 +105,8 @@ class Code(SourceBlock):
     language: str
 
     def draw(self, canvas: Canvas) -> list[Strip]:
+        from mlx_mtp.tui.text.code import highlight
+
         source = visible(self.source.replace("\r\n", "\n"))
         return highlight(source, self.language, replace(canvas, base="raised"))
 

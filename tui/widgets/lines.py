@@ -2,6 +2,7 @@
 
 from itertools import zip_longest
 
+from rich.segment import Segment
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
@@ -16,7 +17,8 @@ class Lines(Widget):
 
     def __init__(self) -> None:
         super().__init__()
-        self._shown: list[Strip] = []
+        self._lines: list[Strip] = []
+        self._rows: list[Strip] = []  # the lines, with the padding around them
 
     @property
     def canvas(self) -> Canvas:
@@ -25,7 +27,7 @@ class Lines(Widget):
     @property
     def text(self) -> str:
         """What is on the screen."""
-        return "\n".join(line.text.rstrip() for line in self._shown)
+        return "\n".join(line.text.rstrip() for line in self._lines)
 
     def draw(self, canvas: Canvas) -> list[Strip]:
         raise NotImplementedError
@@ -33,20 +35,35 @@ class Lines(Widget):
     def redraw(self) -> None:
         if not (self.display and self.size.area):
             return
-        lines = self.draw(self.canvas)
-        changed = [y for y, (a, b) in enumerate(zip_longest(self._shown, lines)) if a != b]
-        self._shown = lines
+        canvas, outer, padding = self.canvas, self.outer_size, self.styles.padding
+        blank = canvas.style("none")
+        left, right = Segment(" " * padding.left, blank), Segment(" " * padding.right, blank)
+        rows = [Strip.blank(outer.width, blank)] * outer.height
+        self._lines = self.draw(canvas)[: self.size.height]
+        for y, line in enumerate(self._lines, padding.top):
+            rows[y] = Strip([left, *line, right], outer.width)
+        changed = [y for y, (old, new) in enumerate(zip_longest(self._rows, rows)) if old != new]
+        self._rows = rows
         if changed:
-            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+            # Regions are counted from inside the padding.
+            first, count = changed[0] - padding.top, changed[-1] - changed[0] + 1
+            self.refresh(Region(-padding.left, first, outer.width, count))
 
-    def render_line(self, y: int) -> Strip:
-        if y < len(self._shown):
-            return self._shown[y]
-        return Strip.blank(self.size.width, self.canvas.style("none"))
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Textual's own would style every line again, which is a third of a frame's time."""
+        rows = self._rows[crop.y : crop.bottom]
+        if not rows or len(rows) < crop.height or rows[0].cell_length != self.outer_size.width:
+            return [Strip.blank(crop.width, self.canvas.style("none"))] * crop.height
+        if self.app.no_color:
+            for line_filter in self.get_line_filters():
+                rows = [row.apply_filter(line_filter, self.background_colors[1]) for row in rows]
+        return [row.crop(crop.x, crop.right) for row in rows]
 
     def on_mount(self) -> None:
-        self.auto_links = False  # there are none, and looking for them costs time in each frame
         self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())
+
+    def on_show(self) -> None:
+        self.redraw()
 
     def on_resize(self) -> None:
         self.redraw()

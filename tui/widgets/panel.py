@@ -45,10 +45,10 @@ class LiveLine(_Gauge):
             ("depth", shown(reading.trend.depth_now, "d"), "accent"),
             ("tok/round", shown(figures.get("tokens_per_round"), ".2f"), "figure"),
             ("tok/s", shown(figures.get("decode_tps"), ".1f"), "figure"),
-            ("measured" if source == "measured" else "estimated", ratio, "figure"),
+            ("est. speed-up" if source == "estimated" else "speed-up", ratio, "figure"),
         ]
         parts = [Text.assemble((f"{name} ", "muted"), (value, s)) for name, value, s in pairs]
-        return [canvas.line(Text("   ").join(parts))]
+        return [canvas.line(Text("  ").join(parts))]
 
 
 class LivePanel(_Gauge):
