@@ -23,6 +23,7 @@ from mlx_mtp.tui.screens.dialogs import ChoiceDialog
 from mlx_mtp.tui.screens.help import key_name
 from mlx_mtp.tui.storage.history import History
 from mlx_mtp.tui.storage.settings_file import SettingsFile
+from mlx_mtp.tui.terminal_input import PasteSafeDriver
 from mlx_mtp.tui.text.safety import visible
 from mlx_mtp.tui.worker import ModelWorker
 
@@ -47,7 +48,7 @@ class ChatApp(App[None]):
     CSS_PATH = "app.tcss"
 
     def __init__(self, launch: Launch) -> None:
-        super().__init__()
+        super().__init__(driver_class=PasteSafeDriver)
         self.launch = launch
         self.worker = ModelWorker(launch, self._current_depth, self.post_message)
         for palette in PALETTES.values():
