@@ -16,7 +16,7 @@ import termios
 import threading
 import time
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 from textual.pilot import Pilot
 
@@ -27,10 +27,11 @@ from mlx_mtp.tui.launch import Launch, ModelChoice
 from mlx_mtp.tui.records import Conversation, Passage, Turn
 from mlx_mtp.tui.screens.chat import FRAMES_A_SECOND
 from mlx_mtp.tui.storage.history import History
-from mlx_mtp.tui.worker import ModelWorker
+from mlx_mtp.tui.worker import ModelWorker, prepare_drawing
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain it at length"
 SCRIPT_TOKENS, SCRIPT_RATE = 10_000, 300
+EARLY = 300  # tokens enough to fill the screen
 SECTION = """## Step {0}
 
 Pass {0} walks both lists **once**, and `merged` grows by one item at each step, so the
@@ -111,11 +112,16 @@ class Terminal:
 class ScriptedWorker(ModelWorker):
     """Streams Markdown at a fixed rate, three tokens a round, with no model."""
 
+    head_start, length = 0, SCRIPT_TOKENS  # in tokens; those of the head start come at once
+
     def _attempt(self, job: Job) -> None:
         if not isinstance(job, AnswerJob):
+            prepare_drawing()
             return
         text = "".join(map(SECTION.format, range(200)))
-        pieces = re.findall(r"\s*\S{1,5}", text)[:SCRIPT_TOKENS]
+        pieces = re.findall(r"\s*\S{1,5}", text)
+        written, pieces = pieces[: self.head_start], pieces[self.head_start :][: self.length]
+        pieces[0] = "".join(written) + pieces[0]
         stats, started = Stats(20, "scripted", "none", True, 0, depth=3), time.perf_counter()
         for first in range(0, len(pieces), 3):
             time.sleep(max(started + first / SCRIPT_RATE - time.perf_counter(), 0))
@@ -171,23 +177,33 @@ def inside_real(args: argparse.Namespace) -> dict[str, list[float]]:
 
 
 def inside_scripted(args: argparse.Namespace) -> dict[str, list[float]]:
-    """The UI thread's processor time for each frame: parsing, painting, keys and saving."""
+    """One whole long answer, for the keys. Then its start and its end by turns, for the frames."""
     app = ChatApp(Launch(folder=args.folder))
-    app.worker = ScriptedWorker(app.launch, lambda: "auto", app.post_message)
-    costs: list[float] = []
+    worker = app.worker = ScriptedWorker(app.launch, lambda: "auto", app.post_message)
+    costs: dict[str, list[float]] = {"early": [], "late": []}
 
     async def drive(_: Pilot[object]) -> None:
         await asyncio.sleep(1)
         send(app)
-        while app.controller.is_busy:
-            cpu, wall = time.thread_time(), time.perf_counter()
-            await asyncio.sleep(1)
-            frames = (time.perf_counter() - wall) * FRAMES_A_SECOND
-            costs.append((time.thread_time() - cpu) / frames)
+        await until_idle(app)
+        worker.length = 2 * SCRIPT_RATE
+        for kind in ("early", "late", "late", "early") * 3:
+            worker.head_start = EARLY if kind == "early" else SCRIPT_TOKENS - worker.length
+            send(app)
+            await asyncio.sleep(0.4)
+            costs[kind].append(await frame_cost(seconds=1.5))
+            await until_idle(app)
         app.exit()
 
     app.run(auto_pilot=drive)
-    return {"frames": costs[1:-1]}
+    return costs
+
+
+async def frame_cost(seconds: float) -> float:
+    """The UI thread's processor time for a frame: parsing, painting and saving."""
+    cpu, wall = time.thread_time(), time.perf_counter()
+    await asyncio.sleep(seconds)
+    return (time.thread_time() - cpu) / ((time.perf_counter() - wall) * FRAMES_A_SECOND)
 
 
 def start_inside(role: str, folder: Path) -> Terminal:
@@ -221,16 +237,15 @@ def measure_long_answer(folder: Path) -> None:
         delays.append(terminal.seconds_until(letter))
         terminal.press("\x7f")
         time.sleep(0.53)
-    frames = results(terminal, folder)["frames"]
-    quarter = len(frames) // 4
+    frames = results(terminal, folder)
     print(
         f"keys, during {SCRIPT_TOKENS:,} tokens at {SCRIPT_RATE}/s: median "
         f"{median(delays) * 1e3:.0f} ms, slowest of {len(delays)} {max(delays) * 1e3:.0f} ms "
         "(target 100 ms)"
     )
     print(
-        f"a frame: {mean(frames[:quarter]) * 1e3:.1f} ms in the answer's first quarter, "
-        f"{mean(frames[-quarter:]) * 1e3:.1f} ms in its last (target: no growth)"
+        f"a frame: {median(frames['early']) * 1e3:.1f} ms near the start of that answer, "
+        f"{median(frames['late']) * 1e3:.1f} ms at its end (target: no growth)"
     )
 
 

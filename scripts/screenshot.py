@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="default: this machine's")
-    add("--prompt", default="Write a Python function that merges two sorted lists")
+    add("--prompt", default="Write a Python function that computes the factorial of n")
     add("--depth", default="auto")
     add("--max-tokens", type=int, default=600)
     add("--out", type=Path, default=IMAGES, help="the folder for chat.png and xray.png")

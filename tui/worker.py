@@ -26,7 +26,10 @@ from mlx_mtp.tui.jobs import (
     Token,
 )
 from mlx_mtp.tui.launch import Launch
+from mlx_mtp.tui.palette import PALETTES
 from mlx_mtp.tui.settings import idle_settings
+from mlx_mtp.tui.text.blocks import Code, Prose
+from mlx_mtp.tui.text.canvas import Canvas
 
 if TYPE_CHECKING:
     from mlx_mtp.chat.conversation import Chat, Responses
@@ -184,10 +187,15 @@ class ModelWorker:
 
 @cache
 def _import_engine() -> None:
-    # The last two now, or they would stall the first answer's first frame.
-    for module in ("chat.conversation", "tui.text.markdown", "tui.text.code"):
-        importlib.import_module(f"mlx_mtp.{module}")
-    # Or each full collection walks all of transformers, and the keys stall while it does.
+    importlib.import_module("mlx_mtp.chat.conversation")
+    prepare_drawing()
+
+
+def prepare_drawing() -> None:
+    """Do off the screen's thread what would otherwise stall the keys during an answer."""
+    for block in (Prose("*Warm*"), Code("pass", "python")):
+        block.draw(Canvas(PALETTES["dark"], 80))
+    # Or each full collection walks every module that has been imported.
     gc.freeze()
 
 

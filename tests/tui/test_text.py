@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_mtp.tui.palette import PALETTES
-from mlx_mtp.tui.text.blocks import Plain, SourceBlock
+from mlx_mtp.tui.text.blocks import Plain, Prose, SourceBlock
 from mlx_mtp.tui.text.canvas import Canvas
+from mlx_mtp.tui.text.layout import Layout
 from mlx_mtp.tui.text.splitting import MarkdownSplitter, PlainSplitter, code_blocks
 
 CANVAS = Canvas(PALETTES["dark"], 60)
@@ -51,6 +52,16 @@ def test_a_frame_redraws_little_of_a_long_answer_and_nothing_is_lost(text):
     changed = [block for block in splitter.blocks(text) if block not in before]
     assert 0 < sum(len(b.source) for b in changed if isinstance(b, SourceBlock)) <= 2000
     assert {f"w{n}w" for n in range(900)} <= set(shown(text).split())
+
+
+def test_lines_far_from_the_view_are_dropped_and_keep_their_place():
+    layout, blocks = Layout(CANVAS), [Prose(f"{n}\n\n\n\nend") for n in range(600)]
+    layout.replace_from(0, blocks)
+    for top in range(0, 1800, 30):
+        assert layout.lines(top, 30)[0].text.strip() == str(top // 3)
+    assert layout._lines[0] is None
+    layout.replace_from(0, [Prose(block.source) for block in blocks])
+    assert layout.height == 1800 and layout.lines(3, 1)[0].text.strip() == "1"
 
 
 def test_markdown_is_rendered():

@@ -8,6 +8,9 @@ from textual.strip import Strip
 from mlx_mtp.tui.text.blocks import Block
 from mlx_mtp.tui.text.canvas import Canvas
 
+# Drawn lines take memory and slow the garbage collector, so only those near the view are kept.
+_BLOCKS_KEPT = 200
+
 
 class Layout:
     def __init__(self, canvas: Canvas) -> None:
@@ -15,6 +18,7 @@ class Layout:
         self.blocks: list[Block] = []
         self._lines: list[list[Strip] | None] = []
         self._heights: list[int] = []
+        self._drawn_lately = 0
         self._tops = [0]  # of each block, and then the bottom of the last
 
     @property
@@ -36,12 +40,11 @@ class Layout:
             same += 1
         start, blocks = start + same, blocks[same:]
         drawn = dict(zip(self.blocks[start:], self._lines[start:], strict=True))
+        heights = dict(zip(self.blocks[start:], self._heights[start:], strict=True))
         self.blocks[start:] = blocks
         self._lines[start:] = [drawn.get(block) for block in blocks]
-        self._heights[start:] = [
-            block.guess_height(self.canvas.width) if lines is None else len(lines)
-            for block, lines in zip(blocks, self._lines[start:], strict=True)
-        ]
+        width = self.canvas.width
+        self._heights[start:] = [heights.get(b) or b.guess_height(width) for b in blocks]
         self._place_from(start)
 
     def use_canvas(self, canvas: Canvas) -> None:
@@ -64,6 +67,8 @@ class Layout:
 
     def lines(self, top: int, count: int) -> list[Strip]:
         index = self.index_at(top)
+        if self._drawn_lately > _BLOCKS_KEPT:
+            self._forget_far_from(index)
         skip = top - self._tops[index]
         lines: list[Strip] = []
         while len(lines) < skip + count and index < len(self.blocks):
@@ -75,10 +80,17 @@ class Layout:
         lines = self._lines[index]
         if lines is None:
             lines = self._lines[index] = self.blocks[index].draw(self.canvas)
+            self._drawn_lately += 1
             if len(lines) != self._heights[index]:
                 self._heights[index] = len(lines)
                 self._place_from(index)
         return lines
+
+    def _forget_far_from(self, index: int) -> None:
+        near = slice(max(index - _BLOCKS_KEPT // 2, 0), index + _BLOCKS_KEPT // 2)
+        kept, self._lines = self._lines[near], [None] * len(self.blocks)
+        self._lines[near] = kept
+        self._drawn_lately = 0
 
     def _place_from(self, start: int) -> None:
         self._tops[start:] = accumulate(self._heights[start:], initial=self._tops[start])
