@@ -58,7 +58,7 @@ make_venv() {
 install_into_venv() {
   uv=$(find_uv)
   if [ -n "$uv" ]; then
-    "$uv" pip install --quiet --python "$venv/bin/python" --editable "$1"
+    "$uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" --editable "$1"
   else
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$1"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL_GB = 0.27
 SHIPPED_HEAD = Path(__file__).with_name("smollm2-135m-instruct-head.safetensors")
 
 
@@ -12,6 +13,7 @@ class KnownModel(NamedTuple):
     base: str
     trunk: str
     least_memory_gb: int
+    download_gb: float  # without the head, which adds 1 to 3%
     is_default: bool
 
     @property
@@ -21,11 +23,11 @@ class KnownModel(NamedTuple):
 
 # Best first. One that is not a default is chosen only when it is already cached.
 KNOWN_MODELS = (
-    KnownModel("Qwen3.8-27B", "mlx-community/Qwen3.8-27B-4bit", 32, True),
-    KnownModel("Qwen3.6-27B", "mlx-community/Qwen3.6-27B-4bit", 32, False),
-    KnownModel("Qwen3.6-35B-A3B", "mlx-community/Qwen3.6-35B-A3B-4bit", 36, False),
-    KnownModel("Qwen3.5-9B", "mlx-community/Qwen3.5-9B-4bit", 16, True),
-    KnownModel("Qwen3.5-4B", "mlx-community/Qwen3.5-4B-MLX-4bit", 0, True),
+    KnownModel("Qwen3.8-27B", "mlx-community/Qwen3.8-27B-4bit", 32, 16.08, True),
+    KnownModel("Qwen3.6-27B", "mlx-community/Qwen3.6-27B-4bit", 32, 16.08, False),
+    KnownModel("Qwen3.6-35B-A3B", "mlx-community/Qwen3.6-35B-A3B-4bit", 36, 20.43, False),
+    KnownModel("Qwen3.5-9B", "mlx-community/Qwen3.5-9B-4bit", 16, 5.98, True),
+    KnownModel("Qwen3.5-4B", "mlx-community/Qwen3.5-4B-MLX-4bit", 0, 3.06, True),
 )
 
 PINNED_REVISIONS = {

@@ -9,23 +9,13 @@ import mlx.core as mx
 from huggingface_hub import constants
 
 from mlx_mtp.checkpoints import hub
-from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, SMALL_MODEL, companion_head
+from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, SMALL_MODEL, SMALL_MODEL_GB, companion_head
 from mlx_mtp.checkpoints.defaults import default_model
 from mlx_mtp.checkpoints.head_files import find_in
 from mlx_mtp.checkpoints.head_search import side_file_patterns
 from mlx_mtp.checkpoints.tensors import weight_files
 from mlx_mtp.checkpoints.trunks import read_config
 from mlx_mtp.errors import MTPError
-
-# Without the head, which adds 1 to 3%.
-_DOWNLOAD_GB = {
-    SMALL_MODEL: 0.27,
-    "mlx-community/Qwen3.5-4B-MLX-4bit": 3.06,
-    "mlx-community/Qwen3.5-9B-4bit": 5.98,
-    "mlx-community/Qwen3.6-27B-4bit": 16.08,
-    "mlx-community/Qwen3.6-35B-A3B-4bit": 20.43,
-    "mlx-community/Qwen3.8-27B-4bit": 16.08,
-}
 
 
 @dataclass(frozen=True)
@@ -42,10 +32,11 @@ def list_models() -> list[ListedModel]:
     """Cached models that we can run, then recommended ones. The network is not used."""
     cached = list(_cached_models())
     names = {model.name for model in cached}
-    recommended = [SMALL_MODEL, *(known.trunk for known in reversed(KNOWN_MODELS))]
+    recommended = {SMALL_MODEL: SMALL_MODEL_GB}
+    recommended |= {known.trunk: known.download_gb for known in reversed(KNOWN_MODELS)}
     return cached + [
-        _listed(name, _DOWNLOAD_GB.get(name), is_cached=False, has_head=True)
-        for name in recommended
+        _listed(name, size_gb, is_cached=False, has_head=True)
+        for name, size_gb in recommended.items()
         if name not in names
     ]
 

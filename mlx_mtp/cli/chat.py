@@ -16,23 +16,8 @@ _WAIT_FOR_MODEL_S = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--system-prompt", metavar="TEXT", help="a system message to put before the chat")
-    add(
-        "--max-tokens",
-        "-m",
-        type=int,
-        metavar="N",
-        help="end each answer after this many (default: when the model stops)",
-    )
-    options.add_depth_arguments(parser)
-    parser.set_defaults(depth=None)  # so that a saved depth holds unless the flag is given
-    add(
-        "--chat-template-config",
-        type=options.json_object,
-        metavar="JSON",
-        help="options for the template, such as '{\"enable_thinking\": false}'",
-    )
+    options.add_answer_arguments(parser)
+    parser.set_defaults(depth=None, max_tokens=None)  # so that saved settings hold unless given
     options.add_model_arguments(parser)
     options.add_sampling_arguments(parser)
 

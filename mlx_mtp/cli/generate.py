@@ -22,16 +22,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", "-p", required=True, help="the message to answer, or - to read it from stdin")
-    add("--system-prompt", metavar="TEXT", help="a system message to put before it")
-    add(
-        "--max-tokens",
-        "-m",
-        type=int,
-        default=-1,
-        metavar="N",
-        help="stop after this many (default: when the model stops)",
-    )
-    options.add_depth_arguments(parser)
+    options.add_answer_arguments(parser)
     add(
         "--stop",
         action="append",
@@ -41,12 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print one JSON object at the end instead")
     add("--ignore-chat-template", action="store_true", help="continue the prompt as plain text")
-    add(
-        "--chat-template-config",
-        type=options.json_object,
-        metavar="JSON",
-        help="options for the template, such as '{\"enable_thinking\": false}'",
-    )
     options.add_model_arguments(parser)
     options.add_sampling_arguments(parser)
 

@@ -95,8 +95,24 @@ def _settings(args: argparse.Namespace, defaults: Mapping[str, float]) -> dict[s
     return {**defaults, **{name: value for name, value in vars(args).items() if value is not None}}
 
 
-def add_depth_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system-prompt", metavar="TEXT", help="a system message to put first")
+    add(
+        "--chat-template-config",
+        type=json_object,
+        metavar="JSON",
+        help="options for the template, such as '{\"enable_thinking\": false}'",
+    )
+    add(
+        "--max-tokens",
+        "-m",
+        type=int,
+        default=-1,
+        metavar="N",
+        help="end an answer after this many (default: when the model stops)",
+    )
+    add(
         "--depth",
         type=lambda text: int(text) if text.isdecimal() else text.lower(),
         default="auto",
