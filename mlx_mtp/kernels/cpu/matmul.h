@@ -32,9 +32,7 @@ struct Matmul {
     const int tasks = ceil_div(tiles, per_task);
     pool.run(blocks.size() * tasks, [&](int task) {
       const int first = task % tasks * per_task;
-      for (int tile = first; tile < std::min(first + per_task, tiles); ++tile) {
-        multiply(blocks[task / tasks], tile, prepared);
-      }
+      multiply(blocks[task / tasks], first, std::min(first + per_task, tiles), prepared);
     });
   }
 
@@ -82,43 +80,50 @@ struct Matmul {
     return blocks;
   }
 
-  void biased_tile(const char* matrix, int tile, const char* const* rows, int count,
-                   TileSums* sums) const {
-    multiply_tile(matrix + tile * layout.tile_bytes(), layout, rows, count, sums);
+  void biased_tile(const char* matrix, size_t tile_bytes, int tile, const char* const* rows,
+                   int count, TileSums* sums) const {
+    multiply_tile(matrix + tile * tile_bytes, layout, rows, count, sums);
     for (int r = 0; bias && r < count; ++r) {
       for (int v = 0; v < kTileVectors; ++v) sums[r][v] += bias.vector(tile * kTile + v * kLanes);
     }
   }
 
-  void multiply(const Block& block, int tile, const char* prepared) const {
+  void multiply(const Block& block, int first_tile, int end_tile, const char* prepared) const {
     const int fan_out = output_rows / input_rows, step = rows_per_call(layout);
-    const size_t row_bytes = layout.row_bytes();
-    for (int first = 0; first < block.count; first += step) {
-      const int count = std::min(step, block.count - first);
-      const char* rows[kMostRows];
-      for (int r = 0; r < count; ++r)
-        rows[r] = prepared + block.rows[first + r] / fan_out * row_bytes;
-      TileSums sums[kMostRows], ups[kMostRows];
-      biased_tile(block.matrix, tile, rows, count, sums);
-      if (swiglu) biased_tile(block.matrix, tile + width() / kTile, rows, count, ups);
-      for (int r = 0; r < count; ++r) {
-        for (int v = 0; swiglu && v < kTileVectors; ++v) sums[r][v] = silu(sums[r][v]) * ups[r][v];
-        finish(sums[r], block.rows[first + r], tile);
+    const size_t row_bytes = layout.row_bytes(), tile_bytes = layout.tile_bytes();
+    const char* rows[kBlockRows];
+    for (int r = 0; r < block.count; ++r) rows[r] = prepared + block.rows[r] / fan_out * row_bytes;
+
+    for (int tile = first_tile; tile < end_tile; ++tile) {
+      for (int first = 0; first < block.count; first += step) {
+        const int count = std::min(step, block.count - first), up_tile = tile + width() / kTile;
+        TileSums sums[kMostRows], ups[kMostRows];
+        biased_tile(block.matrix, tile_bytes, tile, rows + first, count, sums);
+        if (swiglu) biased_tile(block.matrix, tile_bytes, up_tile, rows + first, count, ups);
+        for (int r = 0; r < count; ++r) {
+          for (int v = 0; swiglu && v < kTileVectors; ++v)
+            sums[r][v] = silu(sums[r][v]) * ups[r][v];
+          finish(sums[r], block.rows[first + r], tile);
+        }
       }
     }
   }
 
-  void finish(TileSums& sums, int row, int tile) const {
+  MTP_INLINE void finish(TileSums& sums, int row, int tile) const {
     const size_t at = size_t(row) * width() + tile * kTile;
     const int count = std::min(kTile, width() - tile * kTile);
-    float* values = reinterpret_cast<float*>(sums);
-    if (residual) {
-      float skip[kTile] = {};
-      (residual + at).read(skip, count);
-      for (int i = 0; i < kTile; ++i) values[i] += skip[i];
+    if (count < kTile || out.type != Type::f32) return finish_slowly(sums, at, count);
+    MTP_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const size_t lanes = at + v * kLanes;
+      store((out + lanes).data, residual ? sums[v] + residual.vector(lanes) : sums[v]);
     }
-    // A constant count lets the usual case inline.
-    count == kTile ? (out + at).write(values, kTile) : (out + at).write(values, count);
+  }
+
+  void finish_slowly(TileSums& sums, size_t at, int count) const {
+    float *values = reinterpret_cast<float*>(sums), skip[kTile];
+    if (residual) (residual + at).read(skip, count);
+    for (int i = 0; residual && i < count; ++i) values[i] += skip[i];
+    (out + at).write(values, count);
   }
 };
 
