@@ -107,7 +107,7 @@ def _rehearse(trunk: Trunk, drafter: MTPDrafter | None) -> list[mx.array]:
     if drafter is None:
         return [trunk.logits(hidden)]
     batch = Batch(trunk.kernels, [drafter.head.make_cache()], [1])
-    return [trunk.logits(hidden), drafter.run(token, hidden, batch)]
+    return [trunk.logits(hidden), drafter.logits(drafter.run(token, hidden, batch))]
 
 
 def _find_model(source: str, revision: str | None, confirm: hub.ConfirmDownload | None) -> Path:

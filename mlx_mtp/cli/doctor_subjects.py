@@ -89,6 +89,8 @@ def of_model(model: Model) -> list[Operation]:
     if isinstance(model.drafter, MTPDrafter):
         batch = Batch(recorder, [model.drafter.head.make_cache()], [1])
         model.drafter.run(mx.zeros(1, mx.uint32), hidden, batch)
+        if vocabulary := model.drafter.head.vocabulary:
+            recorder.matmul(hidden, vocabulary.matrix, dtype=mx.float32)
     recorder.note_pick()
     return list(recorder.operations.values())
 

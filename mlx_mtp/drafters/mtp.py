@@ -56,6 +56,9 @@ class MTPDrafter:
     def run(self, tokens: mx.array, hidden: mx.array, batch: Batch) -> mx.array:
         return self.head(batch.kernels.embed(tokens, self.trunk.embed_tokens), hidden, batch)
 
+    def logits(self, output: mx.array) -> mx.array:
+        return (self.head.vocabulary or self.trunk).logits(output)
+
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[mx.array]]:
         kernels = self.trunk.kernels
         caches = [request.state.cache for request in requests]
@@ -70,7 +73,7 @@ class MTPDrafter:
             batch = Batch(kernels, [caches[i] for i in live], [len(tokens[i]) for i in live])
             out = self.run(join([tokens[i] for i in live]), join([hidden[i] for i in live]), batch)
             last = [rows if len(rows) == 1 else rows[-1:] for rows in batch.split(out)]
-            logits = self.trunk.logits(join(last))
+            logits = self.logits(join(last))
             for row, i in enumerate(live):
                 hidden[i] = last[row]
                 own_logits = logits if len(live) == 1 else logits[row : row + 1]

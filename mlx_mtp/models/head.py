@@ -4,8 +4,9 @@ import mlx.core as mx
 
 from mlx_mtp.cache.stack import Cache
 from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.draft_vocabulary import DraftVocabulary
 from mlx_mtp.models.trunk import Trunk, run_layers
-from mlx_mtp.models.weights import Weights
+from mlx_mtp.models.weights import Weights, WeightsError
 
 
 class MTPHead:
@@ -18,6 +19,7 @@ class MTPHead:
         self.fc = weights.kernels.pack(weights.matrix("fc", (size, 2 * size)))
         self.layers = [trunk.make_head_layer(weights["layers"][0])]
         self.norm = weights.norm("norm", size, eps)
+        self.vocabulary = _draft_vocabulary(trunk, weights)
 
     def make_cache(self) -> Cache:
         return Cache([layer.mixer.make_cache() for layer in self.layers])
@@ -31,3 +33,13 @@ class MTPHead:
         ]
         x = kernels.matmul(mx.concatenate(pair, axis=-1), self.fc)
         return run_layers(self.layers, self.norm, x, batch)
+
+
+def _draft_vocabulary(trunk: Trunk, weights: Weights) -> DraftVocabulary | None:
+    shape = weights.shape("draft_ids")
+    if shape is None:
+        return None
+    ids = weights.tensor("draft_ids", shape[:1])
+    if ids.dtype != mx.uint32 or not ids.size or int(ids.max()) >= trunk.vocab_size:
+        raise WeightsError("its draft_ids are not tokens of this model")
+    return DraftVocabulary(trunk, ids)

@@ -21,6 +21,7 @@ from mlx_mtp.errors import MTPError, notify
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.train.examples import Example
+from mlx_mtp.train.objective import commonest_tokens
 from mlx_mtp.train.selfplay import generate_examples
 from mlx_mtp.train.trainer import Schedule, fit
 from mlx_mtp.train.user_data import Document, examples_from
@@ -29,6 +30,8 @@ from mlx_mtp.train.workspace import Workspace
 _SHARD_TOKENS = 20_000
 _HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 32
 _EVALUATION_TOKENS = 128
+# The head has hardly seen other tokens, and scoring them all would be most of a draft's cost.
+_DRAFT_TOKENS = 8192
 
 
 def workspace_folder(output: Path) -> Path:
@@ -79,6 +82,9 @@ def train_head(
 
     parameters = fit(trunk, training_examples, schedule, workspace)
     tensors = quantize_tensors({k: v.astype(mx.float16) for k, v in parameters.items()})
+    if trunk.vocab_size > _DRAFT_TOKENS and trunk.hidden_size % 32 == 0:
+        draft_ids = commonest_tokens(training_examples(), _DRAFT_TOKENS)
+        tensors["draft_ids"] = mx.sort(mx.array(draft_ids, mx.uint32))
     save_head(output, tensors, trunk, Path(model.name).name)
 
     # The acceptance is about to be printed, and the watchdog's advice is for other commands.

@@ -65,12 +65,17 @@ def unroll(
     return outputs
 
 
+def commonest_tokens(examples: Sequence[Example], count: int) -> np.ndarray:
+    """Where the data has fewer, the lowest ids follow: a tokenizer numbers common tokens first."""
+    tokens = np.concatenate([np.array(example.tokens) for example in examples])
+    return np.argsort(-np.bincount(tokens, minlength=count), kind="stable")[:count]
+
+
 class Objective:
     def __init__(self, trunk: Trunk, arithmetic: Arithmetic, examples: Sequence[Example]) -> None:
         self.trunk = trunk
         self.arithmetic = arithmetic
-        counts = np.bincount(np.concatenate([np.array(example.tokens) for example in examples]))
-        self.common = np.argsort(-counts, kind="stable")[:_COMMON_TOKENS]
+        self.common = commonest_tokens(examples, min(_COMMON_TOKENS, trunk.vocab_size))
 
     def gradients(
         self,

@@ -220,3 +220,15 @@ def test_a_bad_candidate_does_not_hide_a_good_head(bare, dense, notices):
     (bare / "mtp/._model.safetensors").write_bytes(b"macOS metadata")
     assert np.array_equal(drafts(load(bare)[0]), drafts(dense[0]))
     assert notices().count("Skipping") == 1 and "No usable" not in notices()
+
+
+def test_head_with_a_draft_vocabulary_scores_those_tokens_alone(bare, dense, tmp_path):
+    ids = np.arange(3, tiny.VOCAB, 7, dtype=np.uint32)
+    path = tiny.save_tensors(tmp_path / "head.safetensors", SHIFTED | {"draft_ids": ids})
+    few, every = drafts(load(bare, head=path)[0])[0], drafts(dense[0])[0]
+    assert np.array_equal(np.flatnonzero(np.isfinite(few)), ids)
+    assert np.linalg.norm(few[ids] - every[ids]) < 0.1 * np.linalg.norm(every[ids])
+
+    tiny.save_tensors(path, SHIFTED | {"draft_ids": ids + 100})
+    with pytest.raises(MTPError, match="draft_ids are not tokens"):
+        load(bare, head=path)
