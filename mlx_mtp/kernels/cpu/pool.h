@@ -1,8 +1,6 @@
 // A thread pool for jobs of a few microseconds. No result depends on which thread ran a task.
 #pragma once
 
-#include <sched.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -15,7 +13,6 @@ namespace mtp {
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
-    sched_getaffinity(0, sizeof allowed_, &allowed_);
     for (int id = 1; id < threads; ++id) std::thread([this, id] { serve(id); }).detach();
   }
 
@@ -36,7 +33,6 @@ class Pool {
       shares_[id].next.store(int64_t(count) * id / threads(), std::memory_order_relaxed);
       shares_[id].end = int64_t(count) * (id + 1) / threads();
     }
-    caller_cpu_.store(sched_getcpu(), std::memory_order_relaxed);
     ++phase_;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(sleep_);
@@ -49,7 +45,7 @@ class Pool {
 
  private:
   // Long enough to span the gap between two passes, since waking a thread costs more than an op.
-  static constexpr std::chrono::microseconds kStayAwake{2000};
+  static constexpr std::chrono::microseconds kStayAwake{8000};
 
   struct alignas(64) Share {
     std::atomic<int> next{0};
@@ -86,19 +82,9 @@ class Pool {
     }
   }
 
-  // Linux often wakes the caller on a helper's core, and is slow to part two threads that yield.
-  void leave_callers_core() {
-    const int taken = caller_cpu_.load(std::memory_order_relaxed);
-    if (taken < 0 || sched_getcpu() != taken) return;
-    cpu_set_t others = allowed_;
-    CPU_CLR(taken, &others);
-    sched_setaffinity(0, sizeof others, &others);
-  }
-
   void serve(int id) {
     for (uint64_t seen = 0;;) {
       await_change(seen);
-      leave_callers_core();
       seen = phase_;
       if (seen % 2 == 0) continue;
       // Announce first and check again: the caller cannot leave a job that a helper has entered.
@@ -109,11 +95,9 @@ class Pool {
   }
 
   std::vector<Share> shares_;
-  cpu_set_t allowed_{};
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   alignas(64) std::atomic<uint64_t> phase_{0};  // odd while a job is open
-  std::atomic<int> caller_cpu_{-1};
   alignas(64) std::atomic<int> helpers_{0};
   std::atomic<int> sleepers_{0};
   std::mutex caller_, sleep_;
