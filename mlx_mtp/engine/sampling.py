@@ -74,7 +74,7 @@ def make_logits_processors(
     frequency_penalty: float | None = None,
     frequency_context_size: int = PENALTY_WINDOW,
 ) -> list[LogitsProcessor]:
-    """mlx-lm's processors, with the values checked. A penalty sees the last 20 tokens unless told."""
+    """mlx-lm's processors, with the values checked. By default a penalty sees 20 tokens."""
     processors: list[LogitsProcessor] = []
     if logit_bias:
         for token, bias in logit_bias.items():
