@@ -1,5 +1,7 @@
 """Loading a model: its files, trunk, head and tokenizer."""
 
+import hashlib
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import tokenizer_utils
 
+from mlx_mtp.cache.plan import MemoryPlan
 from mlx_mtp.checkpoints import hub
 from mlx_mtp.checkpoints.arrays import materialize
 from mlx_mtp.checkpoints.catalog import SMALL_MODEL
@@ -27,7 +30,8 @@ from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import warn_if_tight, wired_memory
 from mlx_mtp.engine.policy import Experience
-from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.engine.sampling import check_number
+from mlx_mtp.errors import ContextError, MTPError, first_line
 from mlx_mtp.files import has_byte_order_mark, user_path
 from mlx_mtp.kernels.select import select_kernels
 from mlx_mtp.models.batch import Batch
@@ -45,6 +49,32 @@ class Model:
     configured_sampling: dict[str, float] = field(default_factory=dict, repr=False)
     experience: Experience = field(default_factory=Experience, repr=False)
     experience_path: Path | None = field(default=None, repr=False)
+    # Changes with the weights, the config, the adapter, the head or the kernels.
+    identity: str = field(default="", repr=False)
+    plan: MemoryPlan = field(default_factory=MemoryPlan, repr=False)
+    max_context: int | None = field(default=None, repr=False)
+    wire_memory: bool = field(default=True, repr=False)
+
+    @property
+    def prompt_cache_budget(self) -> int:
+        return self.plan.prompt_cache_budget
+
+    def context_limit(self, kv_bits: int | None = None, drafting: bool = True) -> int:
+        """The most tokens, prompt and answer together."""
+        limits = (self.trunk.context_length, self.max_context, self.plan.ceiling(kv_bits, drafting))
+        return min(limit or sys.maxsize for limit in limits)
+
+    def room_after(
+        self, prompt_length: int, kv_bits: int | None = None, drafting: bool = True
+    ) -> int:
+        """The most tokens that an answer to the prompt can have."""
+        limit = self.context_limit(kv_bits, drafting)
+        if prompt_length >= limit:
+            raise ContextError(
+                f"The prompt has {prompt_length:,} tokens, and the model's context holds "
+                f"{limit:,}, the answer included. Shorten the prompt."
+            )
+        return limit - prompt_length
 
     def save_experience(self) -> None:
         if self.experience_path is not None:
@@ -67,10 +97,15 @@ def load_model(
     revision: str | None = None,
     tokenizer_config: dict[str, Any] | None = None,
     confirm: hub.ConfirmDownload | None = None,
+    max_context: int | None = None,
+    ignore_memory_limit: bool = False,
+    wire_memory: bool = True,
 ) -> tuple[Model, Any]:
     """`head` is a path or hub id, True to search for one, or False to load none."""
     if head_norms not in CONVENTIONS:
         raise MTPError(f"head_norms must be one of {', '.join(CONVENTIONS)}, not {head_norms!r}.")
+    if max_context is not None:
+        check_number("max_context", max_context, 2, sys.maxsize, whole=True)
     tokenizer_config = {"trust_remote_code": False, **(tokenizer_config or {})}
     name = default_model() if source is None else source
     if source is None and revision is None and not hub.cached_snapshot(name):
@@ -91,9 +126,14 @@ def load_model(
     drafter = MTPDrafter(trunk, found) if found else None
     size = materialize([trunk, drafter])
     warn_if_tight(size)
-    with wired_memory.raised():
+    with wired_memory.raised(wire_memory):
         trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
     model = Model(name, folder, trunk, drafter, configured_sampling(generation_config))
+    files = [*weight_files(folder), *(sorted(adapter.glob("*")) if adapter else [])]
+    stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    parts = (config, stamps, drafter and fingerprint(drafter.head.norm), size, trunk.kernels.name)
+    identity = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    model = replace(model, identity=identity, max_context=max_context, wire_memory=wire_memory)
     if drafter is not None:
         weights = (fingerprint(trunk.norm), fingerprint(drafter.head.norm), size)
         path = experience_path(weights, trunk.kernels.name)

@@ -32,8 +32,8 @@ class WiredMemory:
         self._previous = 0
 
     @contextmanager
-    def raised(self) -> Iterator[None]:
-        limit = recommended_working_set()
+    def raised(self, wanted: bool = True) -> Iterator[None]:
+        limit = recommended_working_set() if wanted else None
         if limit is None:
             yield
             return
