@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlx_mtp.checkpoints.adapters import apply_adapter
 from mlx_mtp.checkpoints.experts import stack_experts
+from mlx_mtp.checkpoints.head_files import trunk_names
 from mlx_mtp.checkpoints.tensors import read_json, read_tensors, weight_files
 from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.kernels.interface import Kernels
@@ -66,16 +67,15 @@ def build_trunk(
         ) from None
 
     try:
-        own = {key: value for key, value in tensors.items() if "mtp" not in key.split(".")}
+        own = {key: tensors[key] for key in trunk_names(config, tensors)}
         tensors.clear()
-        own = stock.sanitize(stack_experts(own))
+        own = family.sanitize(stock, stack_experts(own))
         if adapter is not None:
             own = apply_adapter(stock, own, adapter)
-        args = getattr(stock, "language_model", stock).args
-        if args.tie_word_embeddings:
+        if getattr(getattr(stock, "language_model", stock).args, "tie_word_embeddings", False):
             own = {key: value for key, value in own.items() if "lm_head" not in key.split(".")}
         weights = Weights(own, kernels, _float_type(own))
-        trunk = family(args, weights)
+        trunk = family.from_stock(stock, weights)
         weights.check_all_taken()
     except WeightsError as error:
         raise MTPError(

@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlx_mtp.cache.stack import Cache
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.draft_vocabulary import DraftVocabulary
-from mlx_mtp.models.trunk import Trunk, run_layers
+from mlx_mtp.models.trunk import Trunk, make_cache, run_layers
 from mlx_mtp.models.weights import Weights, WeightsError
 
 
@@ -13,16 +13,16 @@ class MTPHead:
     """It has no embedding or output matrix of its own: it uses the trunk's."""
 
     def __init__(self, trunk: Trunk, weights: Weights) -> None:
-        size, eps = trunk.hidden_size, trunk.args.rms_norm_eps
+        size, eps = trunk.hidden_size, trunk.eps
         self.pre_fc_norm_embedding = weights.norm("pre_fc_norm_embedding", size, eps)
         self.pre_fc_norm_hidden = weights.norm("pre_fc_norm_hidden", size, eps)
         self.fc = weights.kernels.pack(weights.matrix("fc", (size, 2 * size)))
-        self.layers = [trunk.make_head_layer(weights["layers"][0])]
+        self.layers = trunk.make_head_layers(weights["layers"])
         self.norm = weights.norm("norm", size, eps)
         self.vocabulary = _draft_vocabulary(trunk, weights)
 
     def make_cache(self) -> Cache:
-        return Cache([layer.mixer.make_cache() for layer in self.layers])
+        return make_cache(self.layers)
 
     def __call__(self, embeddings: mx.array, hidden: mx.array, batch: Batch) -> mx.array:
         """`hidden` is the trunk's normed state, or this head's own output when it chains."""

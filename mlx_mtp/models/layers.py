@@ -50,6 +50,15 @@ class FeedForward(Protocol):
     def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array: ...
 
 
+class Layer(Protocol):
+    """A layer with a mixer has a cache, which is `layers[index]` of each sequence's."""
+
+    @property
+    def mixer(self) -> Mixer | None: ...
+
+    def __call__(self, x: mx.array, batch: Batch, index: int) -> mx.array: ...
+
+
 class Attention:
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 from mlx_lm.models.rope_utils import initialize_rope
 
 from mlx_mtp.kernels.operands import AttentionSpec, Rope
-from mlx_mtp.models.layers import MLP, Attention, DecoderLayer
+from mlx_mtp.models.layers import MLP, Attention, DecoderLayer, Layer
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import Weights, WeightsError
 
@@ -28,8 +28,8 @@ class Llama(Trunk):
         slides = kinds is not None and kinds[index] == "sliding_attention"
         return self._layer(weights, window=self.args.sliding_window if slides else 0)
 
-    def make_head_layer(self, weights: Weights) -> DecoderLayer:
-        return self._layer(weights, window=0)
+    def make_head_layers(self, weights: Weights) -> list[Layer]:
+        return [self._layer(weights[0], window=0)]
 
     def _layer(self, weights: Weights, window: int) -> DecoderLayer:
         args, self_attn = self.args, weights["self_attn"]

@@ -9,7 +9,15 @@ from mlx_lm.models.rope_utils import initialize_rope
 from mlx_mtp.cache.recurrent import RecurrentCache
 from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, Norm, Rope
 from mlx_mtp.models.batch import Batch, join
-from mlx_mtp.models.layers import MLP, Attention, DecoderLayer, FeedForward, Mixer, Projection
+from mlx_mtp.models.layers import (
+    MLP,
+    Attention,
+    DecoderLayer,
+    FeedForward,
+    Layer,
+    Mixer,
+    Projection,
+)
 from mlx_mtp.models.moe import SparseMoe
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import Weights
@@ -79,12 +87,12 @@ class Qwen35(Trunk):
         mlp = self._mlp(weights["mlp"], sparse=args.num_experts > 0)
         return DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, mixer, mlp)
 
-    def make_head_layer(self, weights: Weights) -> DecoderLayer:
-        args = self.args
+    def make_head_layers(self, weights: Weights) -> list[Layer]:
+        args, weights = self.args, weights[0]
         # Qwen's own head copies the trunk's MoE, while `train-head` always makes a dense one.
         sparse = args.num_experts > 0 and weights.shape("mlp.gate.weight") is not None
         attention, mlp = self._attention(weights["self_attn"]), self._mlp(weights["mlp"], sparse)
-        return DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, attention, mlp)
+        return [DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, attention, mlp)]
 
     def _attention(self, weights: Weights) -> Attention:
         args = self.args
