@@ -1,8 +1,9 @@
 """The models that we know by name: the defaults, and the repos that hold their heads."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODEL_GB = 0.27
@@ -39,6 +40,19 @@ PINNED_REVISIONS = {
     "mlx-community/Qwen3.8-27B-MTP-4bit": "b643c01b6d3b094e325edb6ebd832e16c486c575",
 }
 
+# Releases by (hidden size, layers, vocabulary), newest first. Qwen's own repos hold their heads.
+RELEASES = {
+    (1024, 24, 248_320): ("Qwen3.5-0.8B",),
+    (2048, 24, 248_320): ("Qwen3.5-2B",),
+    (2560, 32, 248_320): ("Qwen3.5-4B",),
+    (4096, 32, 248_320): ("Qwen3.5-9B",),
+    (5120, 64, 248_320): ("Qwen3.8-27B", "Qwen3.6-27B", "Qwen3.5-27B"),
+    (2048, 40, 248_320): ("Qwen3.6-35B-A3B", "Qwen3.5-35B-A3B"),
+    (3072, 48, 248_320): ("Qwen3.5-122B-A10B",),
+    (4096, 60, 248_320): ("Qwen3.5-397B-A17B",),
+}
+SMALL_MODEL_SHAPE = (576, 30, 49_152)
+
 # A release's name, then only words that describe a conversion. A fine-tune adds others.
 _CONVERSION = re.compile(
     r"(qwen3\.\d+-[\d.]+b(?:-a\d+b)?)"
@@ -47,11 +61,15 @@ _CONVERSION = re.compile(
 )
 
 
+def model_name(source: str) -> str:
+    """The last part of a hub id or a path. A folder in the hub's cache goes by its repo."""
+    in_hub_cache = re.search(r"models--[^/]+?--([^/]+)/snapshots/", source)
+    return in_hub_cache[1] if in_hub_cache else Path(source).name
+
+
 def base_model(source: str) -> str | None:
     """The Qwen release, in lower case, of which a hub id or a path names a plain conversion."""
-    in_hub_cache = re.search(r"models--[^/]+?--([^/]+)/snapshots/", source)
-    name = in_hub_cache[1] if in_hub_cache else Path(source).name
-    match = _CONVERSION.fullmatch(name)
+    match = _CONVERSION.fullmatch(model_name(source))
     return match[1].lower() if match else None
 
 
@@ -59,3 +77,15 @@ def companion_head(source: str) -> str | None:
     """Heads of different releases have equal shapes, so only the name can pair them."""
     base = base_model(source)
     return next((known.head for known in KNOWN_MODELS if known.base.lower() == base), None)
+
+
+def head_repo(source: str) -> str | None:
+    """The smallest download that holds the head of the release that `source` names."""
+    base, releases = base_model(source), (name for names in RELEASES.values() for name in names)
+    original = next((f"Qwen/{name}" for name in releases if name.lower() == base), None)
+    return companion_head(source) or original
+
+
+def shape_of(config: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    text = config.get("text_config") or config
+    return text.get("hidden_size"), text.get("num_hidden_layers"), text.get("vocab_size")
