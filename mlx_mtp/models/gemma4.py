@@ -1,0 +1,187 @@
+"""Gemma 4's text model: dense or with experts, with or without an input for each layer.
+
+Outside the kernels it uses only elementwise ops, so it is as exact as they are.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import mlx.core as mx
+from mlx_lm.models.gemma4_text import geglu, logit_softcap
+
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.kernels.operands import AttentionSpec, Norm
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.gemma4_attention import KeysAndValues, Queries, Written, attention_specs
+from mlx_mtp.models.trunk import Trunk, run_layers
+from mlx_mtp.models.weights import Weights, WeightsError
+
+_SAMPLING = {"temp": 1.0, "top_p": 0.95, "top_k": 64}
+
+
+class GeluMLP:
+    """With `experts`, each matrix is a stack, and `ids` says which of them a row takes."""
+
+    def __init__(self, weights: Weights, size: int, width: int, experts: int = 0) -> None:
+        stack, pack = (experts,) if experts else (), weights.kernels.pack
+        self.gate_proj = pack(weights.matrix("gate_proj", (*stack, width, size)))
+        self.up_proj = pack(weights.matrix("up_proj", (*stack, width, size)))
+        self.down_proj = pack(weights.matrix("down_proj", (*stack, size, width)))
+
+    def __call__(self, kernels: Kernels, x: mx.array, ids: mx.array | None = None) -> mx.array:
+        def times(x: mx.array, matrix: Any) -> mx.array:
+            if ids is None:
+                return kernels.matmul(x, matrix)
+            return kernels.gather_matmul(x, matrix, ids)
+
+        return times(geglu(times(x, self.gate_proj), times(x, self.up_proj)), self.down_proj)
+
+
+class Experts:
+    """Runs beside the dense MLP. Each has a norm of its own before the two are added."""
+
+    def __init__(self, weights: Weights, args: Any) -> None:
+        size, eps, count = args.hidden_size, args.rms_norm_eps, args.num_experts
+        router = weights["router"]
+        self.active = args.top_k_experts
+        self.router_norm = Norm(router.floats("scale", (size,)) * size**-0.5, eps)
+        self.router = weights.kernels.pack(router.matrix("proj", (count, size)))
+        self.per_expert_scale = router.floats("per_expert_scale", (count,))
+        self.mlp = GeluMLP(weights["experts.switch_glu"], size, args.moe_intermediate_size, count)
+        self.input_norm = weights.norm("pre_feedforward_layernorm_2", size, eps)
+        self.output_norm = weights.norm("post_feedforward_layernorm_2", size, eps)
+        self.dense_norm = weights.norm("post_feedforward_layernorm_1", size, eps)
+
+    def __call__(self, kernels: Kernels, x: mx.array, dense: mx.array) -> mx.array:
+        scores = kernels.matmul(x, self.router, norm=self.router_norm)
+        ids, shares = kernels.route(scores, self.active, normalize=True)
+        outputs = self.mlp(kernels, kernels.rms_norm(x, self.input_norm)[:, None], ids)
+        # There is no shared expert, and the residual comes after the norms.
+        none = mx.zeros_like(x)
+        shares = shares * self.per_expert_scale[ids]
+        y = kernels.mix_experts(outputs, shares, none, none[:, :1], none)
+        return kernels.rms_norm(dense, self.dense_norm) + kernels.rms_norm(y, self.output_norm)
+
+
+class Block:
+    """What a layer of the trunk and one of its assistant have in common."""
+
+    def __init__(self, weights: Weights, args: Any, spec: AttentionSpec, width: int) -> None:
+        size, eps = args.hidden_size, args.rms_norm_eps
+        self.input_norm = weights.norm("input_layernorm", size, eps)
+        self.queries = Queries(weights["self_attn"], args, spec)
+        self.attention_norm = weights.norm("post_attention_layernorm", size, eps)
+        self.mlp_input_norm = weights.norm("pre_feedforward_layernorm", size, eps)
+        self.mlp = GeluMLP(weights["mlp"], size, width)
+        self.experts = Experts(weights, args) if args.enable_moe_block else None
+        self.mlp_output_norm = weights.norm("post_feedforward_layernorm", size, eps)
+        self.scalar = weights.floats("layer_scalar", (1,))
+
+    def after_attention(self, kernels: Kernels, x: mx.array, attended: mx.array) -> mx.array:
+        y = kernels.matmul(attended, self.queries.o_proj)
+        x = x + kernels.rms_norm(y, self.attention_norm)
+        y = self.mlp(kernels, kernels.rms_norm(x, self.mlp_input_norm))
+        if self.experts is not None:
+            y = self.experts(kernels, x, y)
+        return x + kernels.rms_norm(y, self.mlp_output_norm)
+
+
+class LayerInputs:
+    """The small models give every layer a vector of its own for each token."""
+
+    def __init__(self, weights: Weights, args: Any) -> None:
+        width, pack = args.hidden_size_per_layer_input, weights.kernels.pack
+        total = args.num_hidden_layers * width
+        self.table = pack(
+            weights.matrix("embed_tokens_per_layer", (args.vocab_size_per_layer_input, total))
+        )
+        self.projection = pack(
+            weights.matrix("per_layer_model_projection", (total, args.hidden_size))
+        )
+        self.norm = weights.norm("per_layer_projection_norm", width, args.rms_norm_eps)
+
+    def __call__(self, kernels: Kernels, tokens: mx.array, x: mx.array) -> mx.array:
+        """[layers, rows, width], from the tokens and their scaled embeddings `x`."""
+        width = len(self.norm.gain)
+        shape = (len(x), -1, width)
+        own = (kernels.embed(tokens, self.table) * width**0.5).reshape(shape)
+        projected = (kernels.matmul(x, self.projection) * x.shape[1] ** -0.5).reshape(shape)
+        inputs = (kernels.rms_norm(projected, self.norm) + own) * 2**-0.5
+        return mx.contiguous(inputs.swapaxes(0, 1))
+
+
+class InputGate:
+    def __init__(self, weights: Weights, args: Any) -> None:
+        size, width, pack = args.hidden_size, args.hidden_size_per_layer_input, weights.kernels.pack
+        self.gate = pack(weights.matrix("per_layer_input_gate", (width, size)))
+        self.projection = pack(weights.matrix("per_layer_projection", (size, width)))
+        self.norm = weights.norm("post_per_layer_input_norm", size, args.rms_norm_eps)
+
+    def __call__(self, kernels: Kernels, x: mx.array, layer_input: mx.array) -> mx.array:
+        y = kernels.matmul(geglu(kernels.matmul(x, self.gate), layer_input), self.projection)
+        return x + kernels.rms_norm(y, self.norm)
+
+
+@dataclass(frozen=True)
+class _Pass(Batch):
+    """What the layers of one pass share, besides the residual stream."""
+
+    layer_inputs: Any = None
+    written: dict[str, Written] = field(default_factory=dict)  # the latest of each kind
+
+
+class Gemma4Layer(Block):
+    def __init__(self, weights: Weights, args: Any, spec: AttentionSpec, number: int) -> None:
+        has_kv = number < args.num_hidden_layers - args.num_kv_shared_layers
+        is_wide = args.use_double_wide_mlp and not has_kv
+        super().__init__(weights, args, spec, args.intermediate_size * (2 if is_wide else 1))
+        self.number = number
+        self.kind = args.layer_types[number]
+        self.mixer: Any = KeysAndValues(weights["self_attn"], args, spec) if has_kv else None
+        self.input_gate = InputGate(weights, args) if args.hidden_size_per_layer_input else None
+
+    def __call__(self, x: mx.array, batch: Batch, index: int) -> mx.array:
+        assert isinstance(batch, _Pass)
+        kernels = batch.kernels
+        normed = kernels.rms_norm(x, self.input_norm)
+        if self.mixer is not None:
+            caches = [cache.layers[index] for cache in batch.caches]
+            batch.written[self.kind] = self.mixer(normed, batch, caches)
+        x = self.after_attention(kernels, x, self.queries(normed, batch, batch.written[self.kind]))
+        if self.input_gate is not None:
+            x = self.input_gate(kernels, x, batch.layer_inputs[self.number])
+        return x * self.scalar
+
+
+class Gemma4(Trunk):
+    published_sampling: ClassVar = {True: _SAMPLING, False: _SAMPLING}
+
+    def __init__(self, args: Any, weights: Weights) -> None:
+        if any(name.startswith("language_model.") for name in weights.tensors):
+            weights = weights["language_model"]
+        self.specs = attention_specs(args)
+        with_kv = args.layer_types[: args.num_hidden_layers - args.num_kv_shared_layers]
+        # The last cache of each kind, which the layers without one and the assistant read.
+        self.last_cache = {kind: index for index, kind in enumerate(with_kv)}
+        if set(self.last_cache) != set(args.layer_types):
+            raise WeightsError("its config shares the KV of more layers than it can")
+        super().__init__(args, weights)
+        # Rounded to the model's type, as it was in training.
+        self.embedding_scale = mx.array(args.hidden_size**0.5, self.dtype)
+        has_inputs = args.hidden_size_per_layer_input
+        self.layer_inputs = LayerInputs(weights["model"], args) if has_inputs else None
+
+    def make_layer(self, weights: Weights, index: int) -> Gemma4Layer:
+        return Gemma4Layer(weights, self.args, self.specs[self.args.layer_types[index]], index)
+
+    def embed(self, kernels: Kernels, tokens: mx.array) -> mx.array:
+        return super().embed(kernels, tokens) * self.embedding_scale
+
+    def __call__(self, tokens: mx.array, batch: Batch) -> mx.array:
+        x = self.embed(batch.kernels, tokens)
+        inputs = self.layer_inputs and self.layer_inputs(batch.kernels, tokens, x)
+        return run_layers(self.layers, self.norm, x, _Pass(**vars(batch), layer_inputs=inputs))
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        logits, cap = super().logits(hidden), self.args.final_logit_softcapping
+        return logits if cap is None else logit_softcap(cap, logits)

@@ -1,0 +1,110 @@
+"""Gemma 4's attention: two kinds of layer, and late layers that reuse an earlier one's KV."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mlx_mtp.cache.kv import KVCache
+from mlx_mtp.cache.window import WindowCache
+from mlx_mtp.kernels.operands import AttentionSpec, KVSpan, Norm, Rope
+from mlx_mtp.models.batch import Batch, join
+from mlx_mtp.models.layers import Projection
+from mlx_mtp.models.weights import Weights, WeightsError
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def attention_specs(args: Any) -> dict[str, AttentionSpec]:
+    """What the layers of each kind have in common."""
+    if args.rope_traditional:
+        raise WeightsError("its config sets rope_traditional, which mlx-mtp does not support")
+    kinds = args.layer_types
+    if len(kinds) != args.num_hidden_layers or not set(kinds) <= {SLIDING, FULL}:
+        raise WeightsError(f"its config's layer_types must give each layer as {SLIDING} or {FULL}")
+
+    def spec(kind: str, kv_heads: int, head_dim: int, window: int) -> AttentionSpec:
+        settings = args.rope_parameters.get(kind, {})
+        base = settings.get("rope_theta", 10000.0)
+        rotate = initialize_rope(head_dim, base, False, settings, args.max_position_embeddings)
+        rope = Rope(rotate, head_dim)
+        return AttentionSpec(args.num_attention_heads, kv_heads, head_dim, 1.0, rope, window=window)
+
+    kv_heads = args.num_key_value_heads
+    full_kv_heads = (args.attention_k_eq_v and args.num_global_key_value_heads) or kv_heads
+    return {
+        SLIDING: spec(SLIDING, kv_heads, args.head_dim, args.sliding_window),
+        FULL: spec(FULL, full_kv_heads, args.global_head_dim or args.head_dim, 0),
+    }
+
+
+class Written(NamedTuple):
+    """What a layer put in its caches in this pass, for the layers that share them."""
+
+    spec: AttentionSpec
+    rows: mx.array  # [keys, values], as the kernel takes them
+    caches: Sequence[KVCache]
+
+
+class Queries:
+    """The weights that every layer has. Without a `KeysAndValues`, it reads another's cache."""
+
+    def __init__(self, weights: Weights, args: Any, spec: AttentionSpec) -> None:
+        kernels, size = weights.kernels, args.hidden_size
+        self.q_proj = kernels.pack(weights.matrix("q_proj", (spec.query_width, size)))
+        self.q_norm = weights.norm("q_norm", spec.head_dim, args.rms_norm_eps)
+        self.o_proj = kernels.pack(weights.matrix("o_proj", (size, spec.query_width)))
+
+    def __call__(self, x: mx.array, batch: Batch, written: Written) -> mx.array:
+        """The heads' outputs, before `o_proj`."""
+        spec = replace(written.spec, q_norm=self.q_norm)
+        qkv = mx.concatenate([batch.kernels.matmul(x, self.q_proj), written.rows], axis=-1)
+        # Each sequence's window starts at its own position, so each has a call of its own.
+        shares = zip(batch.split(qkv), written.caches, strict=True)
+        return join([_attend(batch, rows, spec, cache) for rows, cache in shares])
+
+
+class KeysAndValues:
+    def __init__(self, weights: Weights, args: Any, spec: AttentionSpec) -> None:
+        shape, eps = (spec.kv_heads * spec.head_dim, args.hidden_size), args.rms_norm_eps
+        keys_are_values = args.attention_k_eq_v and not spec.window
+        names = ["k_proj"] if keys_are_values else ["k_proj", "v_proj"]
+        self.kv_proj = Projection(weights.kernels, *(weights.matrix(n, shape) for n in names))
+        self.spec = replace(spec, k_norm=weights.norm("k_norm", spec.head_dim, eps))
+        self.v_norm = Norm(mx.ones(spec.head_dim, weights.dtype), eps)
+        self.dtype = weights.dtype
+
+    def make_cache(self) -> KVCache:
+        sizes = (self.spec.kv_heads, self.spec.head_dim, self.dtype)
+        return WindowCache(*sizes, self.spec.window) if self.spec.window else KVCache(*sizes)
+
+    def __call__(self, x: mx.array, batch: Batch, caches: Sequence[Any]) -> Written:
+        width = self.spec.kv_heads * self.spec.head_dim
+        both = self.kv_proj(batch.kernels, x, None)
+        values = both[:, -width:].reshape(len(x), self.spec.kv_heads, -1)
+        values = batch.kernels.rms_norm(values, self.v_norm).flatten(1)
+        for cache, rows in zip(caches, batch.rows, strict=True):
+            cache.extend(rows)
+        return Written(self.spec, mx.concatenate([both[:, :width], values], axis=-1), caches)
+
+
+class _LaterRope(Rope):
+    """Rotary positions for buffers that start at position `first`."""
+
+    def __init__(self, rope: Rope, first: int) -> None:
+        self.rotate = lambda x, offset: rope.rotate(x, offset=first + offset)
+        self.dims = rope.dims
+        self._rope, self._first = rope, first
+
+    def table(self, length: int) -> mx.array:
+        return self._rope.table(self._first + length)[self._first :]
+
+
+def _attend(batch: Batch, qkv: mx.array, spec: AttentionSpec, cache: KVCache) -> mx.array:
+    if isinstance(cache, WindowCache) and cache.first:
+        spec = replace(spec, rope=_LaterRope(spec.rope, cache.first))
+    span = KVSpan(cache.keys, cache.values, cache.length - len(qkv), len(qkv))
+    y, [(cache.keys, cache.values)] = batch.kernels.attention(qkv, spec, [span])
+    return y

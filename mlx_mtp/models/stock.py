@@ -1,0 +1,62 @@
+"""Any other model of mlx-lm's, run by its own code inside our round."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_mtp.cache.stack import Cache
+from mlx_mtp.cache.stock import StockCache
+from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.kernels.reference import ReferenceKernels
+from mlx_mtp.models.batch import Batch, join
+from mlx_mtp.models.layers import Layer
+from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.models.weights import Weights
+
+
+class StockTrunk(Trunk):
+    """mlx-lm's models give out only their logits, so those are this trunk's hidden states."""
+
+    row_invariant = False
+
+    def __init__(self, model: Any, context_length: int | None) -> None:
+        self.model = model
+        self.kernels = ReferenceKernels()
+        self.context_length = context_length
+        cache = self.make_cache()
+        self.can_draft = cache.can_undo_drafts
+        logits = self._build_pass(cache)
+        self.dtype = logits.dtype
+        self.hidden_size = self.vocab_size = logits.shape[1]
+
+    def make_layer(self, weights: Weights, index: int) -> Layer:
+        raise TypeError("A stock model builds its own layers.")
+
+    def make_cache(self) -> StockCache:
+        return StockCache(make_prompt_cache(self.model), self._check_bits)
+
+    def __call__(self, tokens: mx.array, batch: Batch) -> mx.array:
+        logits = []
+        for own, cache in zip(batch.split(tokens), batch.caches, strict=True):
+            assert isinstance(cache, StockCache)
+            logits.append(self.model(own[None], cache=cache.for_pass(len(own)))[0])
+        return join(logits)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        return hidden.astype(mx.float32)
+
+    def _build_pass(self, cache: Cache) -> mx.array:
+        """Nothing is computed, but sizes and unsupported operations show."""
+        return self(mx.zeros(2, mx.uint32), Batch(self.kernels, [cache], [2]))
+
+    def _check_bits(self, bits: int) -> None:
+        cache = self.make_cache()
+        Cache.set_kv_bits(cache, bits)
+        try:
+            self._build_pass(cache)
+        except (TypeError, ValueError, AttributeError, LookupError) as error:
+            raise MTPError(
+                f"mlx-lm cannot run this model with a quantized cache ({first_line(error)}). "
+                "Leave out kv_bits (--kv-bits)."
+            ) from None
