@@ -7,11 +7,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Chat",
     "MTPError",
+    "PromptCache",
     "Response",
     "Stats",
     "generate",
     "load",
     "make_logits_processors",
+    "make_prompt_cache",
     "make_sampler",
     "stream_generate",
 ]
@@ -19,11 +21,13 @@ __all__ = [
 if TYPE_CHECKING:
     from mlx_mtp.api import (
         MTPError,
+        PromptCache,
         Response,
         Stats,
         generate,
         load,
         make_logits_processors,
+        make_prompt_cache,
         make_sampler,
         stream_generate,
     )

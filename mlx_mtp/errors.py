@@ -9,6 +9,10 @@ class MTPError(ValueError):
     """A problem that the user can fix. The message names the cause and the cure."""
 
 
+class ContextError(MTPError):
+    """The prompt is longer than the model, `max_context` or the machine's memory allows."""
+
+
 def notify(message: str) -> None:
     """Report a problem that work continues past. Unless logging is set up, it goes to stderr."""
     logger.warning(message)

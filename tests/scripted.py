@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mtp import stream_generate
+from mlx_mtp.drafters.interface import DraftState
 
 
 class ScriptedDrafter:
@@ -19,7 +20,7 @@ class ScriptedDrafter:
         self.accept_lengths = accept_lengths
         self.wrong_token = wrong_token
 
-    def start(self, trunk_cache):
+    def start(self, trunk_cache, tokens):
         return _State(trunk_cache, cycle(self.accept_lengths))
 
     def draft(self, requests):
@@ -34,16 +35,10 @@ class ScriptedDrafter:
         return [mx.array([token], mx.uint32) for token in drafts]
 
 
-class _State:
+class _State(DraftState):
     def __init__(self, trunk_cache, accept_lengths):
         self.trunk_cache = trunk_cache
         self.accept_lengths = accept_lengths
-
-    def observe(self, hidden, next_tokens):
-        pass
-
-    def arrays(self):
-        return []
 
 
 def with_script(model, *args, **kwargs):

@@ -1,5 +1,7 @@
 """The state of one gated-delta layer, which cannot be trimmed and so is replayed."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
 from mlx_mtp.kernels.interface import Kernels
@@ -7,6 +9,8 @@ from mlx_mtp.kernels.operands import DeltaSpec, DeltaState
 
 
 class RecurrentCache:
+    can_trim = False
+
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
         self.spec = spec
         self.state = DeltaState(
@@ -32,3 +36,9 @@ class RecurrentCache:
 
     def arrays(self) -> list[mx.array]:
         return list(self.state)
+
+    def export(self, length: int) -> list[mx.array]:
+        return list(self.state)  # no kernel writes to a state
+
+    def restore(self, arrays: Sequence[mx.array], length: int) -> None:
+        self.state, self._last_pass = DeltaState(*arrays), None

@@ -5,13 +5,28 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_mtp.errors import MTPError
+
+# For each layer, the arrays that `export` gave. A snapshot has none for layers that can be trimmed.
+Contents = list[list[mx.array]]
+
 
 class LayerCache(Protocol):
+    @property
+    def can_trim(self) -> bool:
+        """Whether any number of positions can be forgotten, and not just the last pass's."""
+
     def rewind(self, rows: int) -> None:
         """Forget the last `rows` positions."""
 
     def arrays(self) -> list[mx.array]:
         """Everything to evaluate after a pass, so that no lazy graph grows behind the cache."""
+
+    def export(self, length: int) -> list[mx.array]:
+        """Arrays that no pass will change: the first `length` positions, or the present state."""
+
+    def restore(self, arrays: Sequence[mx.array], length: int) -> None:
+        """Become what was exported, without ever writing to `arrays`."""
 
 
 class Cache:
@@ -22,11 +37,45 @@ class Cache:
         self.layers = layers
         self.length = 0
 
+    @property
+    def can_trim(self) -> bool:
+        return all(layer.can_trim for layer in self.layers)
+
+    def set_kv_bits(self, bits: int) -> None:
+        setters = [layer.set_bits for layer in self.layers if hasattr(layer, "set_bits")]
+        if not setters:
+            raise MTPError("This model's cache cannot be quantized. Leave out kv_bits (--kv-bits).")
+        for set_bits in setters:
+            set_bits(bits)
+
     def rewind_to(self, length: int) -> None:
+        """Undo rows of the last pass."""
         if length < self.length:
             for layer in self.layers:
                 layer.rewind(self.length - length)
             self.length = length
+
+    def snapshot(self) -> Contents:
+        """What `return_to` needs to come back to this length."""
+        return [[] if layer.can_trim else layer.export(self.length) for layer in self.layers]
+
+    def return_to(self, length: int, snapshot: Contents) -> None:
+        for layer, state in zip(self.layers, snapshot, strict=True):
+            if layer.can_trim:
+                layer.rewind(self.length - length)
+            else:
+                layer.restore(state, length)
+        self.length = length
+
+    def export(self, length: int, snapshot: Contents) -> Contents:
+        """A copy of this cache as it was at `length`, where `snapshot` was taken."""
+        pairs = zip(self.layers, snapshot, strict=True)
+        return [layer.export(length) if layer.can_trim else state for layer, state in pairs]
+
+    def restore(self, length: int, contents: Contents) -> None:
+        for layer, arrays in zip(self.layers, contents, strict=True):
+            layer.restore(arrays, length)
+        self.length = length
 
     def arrays(self) -> list[mx.array]:
         return [array for layer in self.layers for array in layer.arrays()]

@@ -7,16 +7,18 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_mtp.answers import check_kv_bits, check_max_tokens
 from mlx_mtp.api import stream_generate
 from mlx_mtp.chat import templates
 from mlx_mtp.chat.sampling import sampling_options
 from mlx_mtp.chat.thinking import ThinkingSplitter
+from mlx_mtp.chat.window import Message, Window
 from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.engine.sampling import Sampler
 from mlx_mtp.engine.stream import Response
 from mlx_mtp.errors import MTPError, refuse_unknown
+from mlx_mtp.prompt_cache import PromptCache, check_model
 
-Message = dict[str, str]
 # These belong to one call, so a replay does not inherit them.
 _NOT_REPLAYED = ("cancel", "prompt_progress_callback")
 
@@ -49,11 +51,13 @@ class Chat:
         system: str | None = None,
         *,
         template_options: Mapping[str, Any] | None = None,
+        prompt_cache: PromptCache | None = None,
         **unsupported: object,
     ) -> None:
         refuse_unknown("Chat", unsupported)
-        if not isinstance(model, Model):
-            raise MTPError("The model must come from mlx_mtp.load, not from mlx_lm.load.")
+        check_model(model)
+        if prompt_cache is not None and type(prompt_cache) is not PromptCache:
+            raise MTPError("A Chat's prompt_cache must be made with mlx_mtp.PromptCache(model).")
         if not isinstance(tokenizer, TokenizerWrapper):
             tokenizer = TokenizerWrapper(tokenizer)
         if not tokenizer.has_chat_template:
@@ -62,6 +66,8 @@ class Chat:
             )
         self.system = system
         self.template_options = dict(template_options or {})
+        self.prompt_cache = prompt_cache or PromptCache(model)
+        self._window = Window()
         self._model, self._tokenizer = model, tokenizer
         self._messages: list[Message] = []
         self._last: _Request | None = None
@@ -104,20 +110,27 @@ class Chat:
         rendered = self._render([{"role": "user", "content": "Hello"}])
         return self._model.default_sampling(templates.opens_thinking(self._tokenizer, rendered))
 
-    def _generate(self, request: _Request) -> Generator[Response, None, None]:
-        """Each answer starts from an empty cache, which is what lets a replay match it."""
-        return stream_generate(self._model, self._tokenizer, request.prompt, **request.options)
-
     def _answer(self, asked: list[Message], options: dict[str, Any]) -> Responses:
-        rendered = self._render(asked)
+        rendered = self._render(self._fitting(asked, options))
         thinks = templates.opens_thinking(self._tokenizer, rendered)
-        defaults = {"max_tokens": -1, **sampling_options(self._model.default_sampling(thinks))}
+        defaults = sampling_options(self._model.default_sampling(thinks))
+        defaults |= {"max_tokens": -1, "prompt_cache": self.prompt_cache}
         prompt = templates.encode_rendered(self._tokenizer, rendered)
         request = _Request(prompt, thinks, defaults | options)
         responses = self._stream(request)  # raises for a bad option before history changes
         self._abandon_answer()
         self._unfinished = self._record(asked, request, responses)
         return self._unfinished
+
+    def _fitting(self, asked: list[Message], options: dict[str, Any]) -> list[Message]:
+        def count_tokens(messages: list[Message]) -> int:
+            return len(templates.encode_rendered(self._tokenizer, self._render(messages)))
+
+        kv_bits, max_tokens = options.get("kv_bits"), options.get("max_tokens", -1)
+        check_kv_bits(kv_bits)
+        check_max_tokens(max_tokens)
+        limit = self._model.context_limit(kv_bits, self._model.drafter is not None)
+        return self._window.fit(asked, count_tokens, limit, max_tokens)
 
     def _record(self, asked: list[Message], request: _Request, responses: Responses) -> Responses:
         answer = {"role": "assistant", "content": ""}
@@ -136,7 +149,8 @@ class Chat:
     def _stream(self, request: _Request) -> Responses:
         tokenizer = self._tokenizer
         tags = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
-        return _split(self._generate(request), ThinkingSplitter(tags, request.opens_thinking))
+        responses = stream_generate(self._model, tokenizer, request.prompt, **request.options)
+        return _split(responses, ThinkingSplitter(tags, request.opens_thinking))
 
     def _render(self, messages: list[Message]) -> str:
         if not isinstance(self.system, str | None):

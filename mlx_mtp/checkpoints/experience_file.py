@@ -9,8 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_mtp.engine.acceptance import Acceptance, Watchdog
-from mlx_mtp.engine.costs import RoundCosts
-from mlx_mtp.engine.depth import MAX_DEPTH
+from mlx_mtp.engine.costs import KINDS, RoundCosts
 from mlx_mtp.engine.policy import Experience
 from mlx_mtp.errors import notify
 from mlx_mtp.files import atomic_path, cache_dir
@@ -31,7 +30,7 @@ def read_experience(path: Path) -> Experience:
         costs, usual = stored["relative_costs"], stored["acceptance"]
         deepest, rounds = int(stored["deepest_measured"]), int(stored["rounds"])
         watchdog = Watchdog(has_worked=stored["head_works"] is True)
-        is_sound = len(costs) == MAX_DEPTH + 1 and all(1e-3 < cost < 1e3 for cost in costs)
+        is_sound = len(costs) == KINDS and all(1e-3 < cost < 1e3 for cost in costs)
         if stored["version"] == _FORMAT_VERSION and is_sound and 0 <= usual <= 1:
             return Experience(RoundCosts(costs, deepest), Acceptance(usual), watchdog, rounds)
     except OSError:

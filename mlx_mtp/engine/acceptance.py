@@ -2,6 +2,7 @@
 
 import math
 
+from mlx_mtp.drafters.ngram import LONGEST_MATCH
 from mlx_mtp.engine.depth import MAX_DEPTH
 from mlx_mtp.errors import notify
 
@@ -11,6 +12,11 @@ _SHORT_KEEP, _LONG_KEEP, _VERDICT_KEEP = 0.88, 0.99, 0.9
 _IDLE_AGEING = 0.15
 # How many drafts' worth a rate leans on its fallback.
 _LEAN = 3.0
+_HEAD_CURE = (
+    "The head is probably for another model, or its norms were converted wrongly: "
+    "try another --head, or --head-norms."
+)
+_MODEL_CURE = "Use a --draft-model of the same family and release."
 
 
 class _Tally:
@@ -75,12 +81,49 @@ class Acceptance:
         return rates
 
 
+class MatchOdds:
+    """How often the token after an n-gram match is right, by the match's length.
+
+    Every match is scored against what came next, drafted or not, so this needs no probes.
+    """
+
+    _KEEP = 0.95
+
+    def __init__(self) -> None:
+        self._tried = [0.0] * (LONGEST_MATCH.bit_length() + 1)
+        self._kept = [0.0] * len(self._tried)
+
+    def expected_tokens(self, length: int, most_depth: int) -> list[float]:
+        """The tokens that a round would give, by depth. Each right draft lengthens the match."""
+        tokens, reach = [1.0], 1.0
+        for position in range(most_depth):
+            band = self._band(length + position)
+            reach *= (self._kept[band] + _LEAN * 0.17 * band) / (self._tried[band] + _LEAN)
+            tokens.append(tokens[-1] + reach)
+        return tokens
+
+    def record(self, length: int, guesses: list[int], actual: list[int]) -> None:
+        for position, (guess, token) in enumerate(zip(guesses, actual, strict=True)):
+            band = self._band(length + position)
+            self._tried[band] = self._KEEP * self._tried[band] + 1
+            self._kept[band] = self._KEEP * self._kept[band] + (guess == token)
+            if guess != token:
+                return
+
+    @staticmethod
+    def _band(length: int) -> int:
+        return min(length, LONGEST_MATCH).bit_length()
+
+
 class Watchdog:
     """Even hard text lets a working head get a fifth of its first drafts right."""
 
     _LEAST_DRAFTS, _BROKEN_RATE = 48, 0.06
 
-    def __init__(self, has_worked: bool = False, has_spoken: bool = False) -> None:
+    def __init__(
+        self, has_worked: bool = False, has_spoken: bool = False, is_head: bool = True
+    ) -> None:
+        self._is_head = is_head
         self._had_worked = has_worked
         self._has_spoken = has_spoken
         self._drafts = self._kept = 0
@@ -102,8 +145,8 @@ class Watchdog:
         is_broken = self._kept <= self._BROKEN_RATE * self._drafts
         if is_broken and self._drafts >= self._LEAST_DRAFTS and not self._has_spoken:
             self._has_spoken = True
+            whose, cure = ("head", _HEAD_CURE) if self._is_head else ("draft model", _MODEL_CURE)
             notify(
-                f"Only {self._kept} of the head's first {self._drafts} guesses were right. The "
-                "text is not affected, but there is no speed-up. The head is probably for another "
-                "model, or its norms were converted wrongly: try another --head, or --head-norms."
+                f"Only {self._kept} of the {whose}'s first {self._drafts} guesses were right. The "
+                f"text is not affected, but there is no speed-up. {cure}"
             )

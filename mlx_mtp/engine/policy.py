@@ -1,11 +1,11 @@
 """Choosing each round's depth: the one with the most expected tokens a second, which may be 0."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from mlx_mtp.engine.acceptance import Acceptance, Watchdog
-from mlx_mtp.engine.costs import RoundCosts
+from mlx_mtp.engine.acceptance import Acceptance, MatchOdds, Watchdog
+from mlx_mtp.engine.costs import LOOKUP, RoundCosts
 from mlx_mtp.engine.depth import DEFAULT_MAX_DEPTH, Depth, parse_depth
 
 # Estimates are noisy, and falling below plain decoding is the worse mistake.
@@ -28,6 +28,17 @@ class Experience:
     rounds: int = 0
     last_tried: dict[int, int] = field(default_factory=dict)  # the round, by depth
     probe_credit: float = 0.0  # in plain rounds
+    match_odds: MatchOdds = field(default_factory=MatchOdds)
+    # The same for other circumstances: a number of sequences in a round, or a draft model.
+    variants: dict[Hashable, "Experience"] = field(default_factory=dict)
+
+    def shared_by(self, sequences: int) -> "Experience":
+        """Sequences share a pass's cost, so each count of them has its own curve."""
+        if sequences > 1 and sequences not in self.variants:
+            self.variants[sequences] = Experience(
+                acceptance=self.acceptance, watchdog=self.watchdog, match_odds=self.match_odds
+            )
+        return self.variants.get(sequences, self)
 
 
 class DepthPolicy:
@@ -41,20 +52,44 @@ class DepthPolicy:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.depth = depth
-        self.experience = experience or Experience()
+        self.experience = self._alone = experience or Experience()
         self.max_depth = max_depth
         self.experience.costs.doubt_level()
         self._clock = clock
         self._started = 0.0
+        self._leader: DepthPolicy | None = None
+        self._choice = 0
         self._plain_probes_left = 0
-        self._rounds_by_depth: dict[int, int] = {}
+        self._rounds_by_kind: dict[int, int] = {}
         self._tokens = 0
 
+    @property
+    def fixed_depth(self) -> int | None:
+        return parse_depth(self.depth() if callable(self.depth) else self.depth)
+
     def choose(self) -> int:
-        """The depth of the next pass."""
-        fixed = parse_depth(self.depth() if callable(self.depth) else self.depth)
-        if fixed is not None or self.max_depth == 0:
+        """The drafter's depth in the next pass."""
+        if (fixed := self.fixed_depth) is not None or self.max_depth == 0:
             return fixed or 0
+        if self._leader is not None:
+            return min(self._leader._choice, self.max_depth)
+        self._choice = self._lead()
+        return self._choice
+
+    def lookup_depth(self, match_length: int, depth: int, has_drafter: bool) -> int:
+        """How much of a match to copy in place of the drafter's `depth`. 0 leaves it the round."""
+        known = self.experience
+        if (fixed := self.fixed_depth) is not None:
+            return 0 if has_drafter else fixed
+        if not known.costs.off_is_known or (has_drafter and known.watchdog.needs_drafts):
+            return 0
+        costs = known.costs.relative()
+        to_beat = _LEAST_GAIN * known.acceptance.expected_tokens(depth)[depth] / costs[depth]
+        tokens = known.match_odds.expected_tokens(match_length, self.max_depth)
+        speeds = [to_beat, *(tokens[d] / costs[LOOKUP + d] for d in range(1, len(tokens)))]
+        return speeds.index(max(speeds))
+
+    def _lead(self) -> int:
         if self._plain_probes_left:
             self._plain_probes_left -= 1
             return 0
@@ -89,19 +124,26 @@ class DepthPolicy:
         self._plain_probes_left = rounds - 1
         return probe
 
-    def begin_round(self) -> None:
+    def begin_round(self, sequences: int = 1, leader: "DepthPolicy | None" = None) -> None:
+        """In a shared round the leader chooses for all, so that its timing is that of a choice."""
+        self.experience = self._alone.shared_by(sequences)
+        self._leader = None if leader is self else leader
         self._started = self._clock()
 
-    def end_round(self, drafted: int, accepted: int, is_typical: bool) -> None:
+    def end_round(
+        self, drafted: int, accepted: int, is_typical: bool, by_lookup: bool = False
+    ) -> None:
         """`is_typical` is False when the round's time holds more or less than its own work."""
-        known = self.experience
-        if is_typical:
-            known.costs.record(drafted, self._clock() - self._started)
-        known.acceptance.record(drafted, accepted)
-        known.watchdog.record(drafted, accepted)
-        known.rounds += 1
-        known.last_tried[drafted] = known.rounds
-        self._rounds_by_depth[drafted] = self._rounds_by_depth.get(drafted, 0) + 1
+        known, kind = self.experience, LOOKUP + drafted if by_lookup and drafted else drafted
+        if not by_lookup:
+            known.acceptance.record(drafted, accepted)
+            known.watchdog.record(drafted, accepted)
+        if self._leader is None:
+            if is_typical:
+                known.costs.record(kind, self._clock() - self._started)
+            known.rounds += 1
+            known.last_tried[kind] = known.rounds
+        self._rounds_by_kind[kind] = self._rounds_by_kind.get(kind, 0) + 1
         self._tokens += accepted + 1
 
     def estimated_speedup(self) -> float | None:
@@ -109,4 +151,4 @@ class DepthPolicy:
         if not (self._tokens and self.experience.costs.off_is_known):
             return None
         costs = self.experience.costs.relative()
-        return self._tokens / sum(costs[d] * count for d, count in self._rounds_by_depth.items())
+        return self._tokens / sum(costs[k] * count for k, count in self._rounds_by_kind.items())

@@ -2,38 +2,52 @@
 
 import mlx.core as mx
 
-from mlx_mtp.drafters.interface import Drafter
+from mlx_mtp.drafters.interface import Drafter, DraftRequest
 from mlx_mtp.engine.sequence import Emitted, Sequence, Verified
 from mlx_mtp.models.batch import Batch, join
 from mlx_mtp.models.trunk import Trunk
 
 
 def run_round(
-    trunk: Trunk, drafter: Drafter | None, sequences: list[Sequence]
+    trunk: Trunk, sequences: list[Sequence], may_run_ahead: bool = True
 ) -> list[list[Emitted]]:
     """Advance each sequence by at least one token. The host waits once, in `commit`."""
+    leader = next((s for s in sequences if s.policy.fixed_depth is None), sequences[0])
     for sequence in sequences:
-        sequence.policy.begin_round()
-    _launch(trunk, drafter, [s for s in sequences if s.in_flight is None])
+        sequence.policy.begin_round(len(sequences), leader.policy)
+    waiting = [sequence for sequence in sequences if sequence.in_flight is None]
+    _verify(trunk, waiting, _draft(waiting))
     current = [(sequence, _take_in_flight(sequence)) for sequence in sequences]
 
     # A pass with no drafts cannot be rejected, so the next can start before its token is read.
-    ahead = []
-    for sequence, verified in current:
-        if sequence.can_run_ahead(verified):
-            sequence.last = verified.picks
-            ahead.append(sequence)
-    _launch(trunk, drafter, ahead)
+    runs_ahead = may_run_ahead and all(s.can_run_ahead(verified) for s, verified in current)
+    if runs_ahead:
+        for sequence, verified in current:
+            sequence.run_ahead(verified)
+        _verify(trunk, sequences, [[] for _ in sequences])
 
-    return [sequence.commit(verified) for sequence, verified in current]
+    # Entering or leaving a run of queued passes puts two passes in a round's time, or none.
+    has_drafts = any(verified.drafts for _, verified in current)
+    is_one_pass = not waiting if runs_ahead else has_drafts and len(waiting) == len(sequences)
+    return [sequence.commit(verified, is_one_pass) for sequence, verified in current]
 
 
-def _launch(trunk: Trunk, drafter: Drafter | None, sequences: list[Sequence]) -> None:
-    """Draft, verify and choose, and submit all of it without waiting."""
+def _draft(sequences: list[Sequence]) -> list[list[mx.array]]:
+    requests: dict[Drafter, dict[Sequence, DraftRequest]] = {}
+    for sequence in sequences:
+        if wanted := sequence.next_drafts():
+            drafter, request = wanted
+            requests.setdefault(drafter, {})[sequence] = request
+    drafts: dict[Sequence, list[mx.array]] = {}
+    for drafter, own in requests.items():
+        drafts.update(zip(own, drafter.draft(list(own.values())), strict=True))
+    return [drafts.get(sequence, []) for sequence in sequences]
+
+
+def _verify(trunk: Trunk, sequences: list[Sequence], drafts: list[list[mx.array]]) -> None:
+    """Run the trunk and choose, and submit all of it without waiting."""
     if not sequences:
         return
-    drafts = _draft(drafter, sequences)
-
     rows = [[sequence.last, *own] for sequence, own in zip(sequences, drafts, strict=True)]
     batch = Batch(trunk.kernels, [s.cache for s in sequences], [len(own) for own in rows])
     hidden = trunk(join([token for own in rows for token in own]), batch)
@@ -45,13 +59,6 @@ def _launch(trunk: Trunk, drafter: Drafter | None, sequences: list[Sequence]) ->
         sequence.in_flight = sequence.choose(own_drafts, own_hidden, own_logits)
         pending += [sequence.in_flight.picks, *sequence.arrays()]
     mx.async_eval(pending)
-
-
-def _draft(drafter: Drafter | None, sequences: list[Sequence]) -> list[list[mx.array]]:
-    depths = [sequence.next_depth() for sequence in sequences]
-    requests = [s.draft_request(d) for s, d in zip(sequences, depths, strict=True) if d]
-    drafted = iter(drafter.draft(requests) if drafter and requests else [])
-    return [next(drafted) if depth else [] for depth in depths]
 
 
 def _take_in_flight(sequence: Sequence) -> Verified:

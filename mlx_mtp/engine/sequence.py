@@ -9,6 +9,7 @@ import numpy as np
 
 from mlx_mtp.cache.stack import Cache
 from mlx_mtp.drafters.interface import Drafter, DraftRequest
+from mlx_mtp.drafters.ngram import NGRAM
 from mlx_mtp.engine.policy import DepthPolicy
 from mlx_mtp.engine.sampling import Chooser
 from mlx_mtp.engine.stats import Stats, count_round
@@ -43,21 +44,25 @@ class Sequence:
         policy: DepthPolicy,
         chooser: Chooser,
         text: TextStream,
+        looks_up: bool = False,
     ) -> None:
+        """With `looks_up`, an n-gram match may take a round from the drafter."""
         self.tokens = array("I", prompt)
         self.cache = cache
-        self.draft_state = None if drafter is None else drafter.start(cache)
+        self.drafter = drafter
+        self.draft_state = None if drafter is None else drafter.start(cache, self.tokens)
+        self.lookup = NGRAM.start(cache, self.tokens) if looks_up else None
         self.policy = policy
         self.chooser = chooser
         self.text = text
         self.last = mx.array([prompt[-1]], mx.uint32)  # the first row of the next pass
         self.in_flight: Verified | None = None
         self._planned_depth: int | None = None
-        self._ran_ahead = False
+        self._is_copying = False  # whether the last drafts came from the lookup
         self.stats = Stats(
             prompt_tokens=len(prompt),
             cached_tokens=cache.length,
-            drafter=None if drafter is None else drafter.name,
+            drafter=drafter.name if drafter else NGRAM.name if looks_up else None,
             kernels=chooser.kernels.name,
             exact=chooser.kernels.exact and chooser.foreign is None,
             seed=chooser.seed,
@@ -67,15 +72,25 @@ class Sequence:
     def finished(self) -> bool:
         return self.text.finish_reason is not None
 
-    def next_depth(self) -> int:
-        """The depth of the pass about to be built."""
+    def next_drafts(self) -> tuple[Drafter, DraftRequest] | None:
+        """Who drafts for the pass about to be built, and how much."""
         depth, self._planned_depth = self._plan_depth(), None
-        # A drafter needs a hidden state to start from, and a round ends with the trunk's token.
-        return min(depth, self.text.remaining - 1) if self.cache.length else 0
+        copied, most = self._lookup_depth(depth), self.text.remaining - 1
+        self._is_copying = bool(copied and most)
+        if self._is_copying:
+            return NGRAM, self.draft_request(min(copied, most))._replace(state=self.lookup)
+        if depth and most and self.drafter and self.draft_state and self.draft_state.ready:
+            return self.drafter, self.draft_request(min(depth, most))
+        return None
 
     def can_run_ahead(self, current: Verified) -> bool:
         """Whether the next pass can be queued unseen: no drafts now, and none wanted next."""
-        return not current.drafts and self.text.remaining > 1 and self._plan_depth() == 0
+        if current.drafts or self.text.remaining <= 1:
+            return False
+        return self._plan_depth() == 0 and self._lookup_depth(0) == 0
+
+    def run_ahead(self, current: Verified) -> None:
+        self.last, self._planned_depth = current.picks, None
 
     def draft_request(self, depth: int) -> DraftRequest:
         start = self.cache.length
@@ -92,7 +107,7 @@ class Sequence:
         logits = self.chooser.process(logits, lambda: self._history(start, drafts))
         return Verified(drafts, hidden, logits, self.chooser.pick(logits, position=start + 1))
 
-    def commit(self, verified: Verified) -> list[Emitted]:
+    def commit(self, verified: Verified, is_one_pass: bool) -> list[Emitted]:
         """Keep drafts while they equal the picks, then one more pick, and undo the other rows."""
         picks: list[int] = verified.picks.tolist()  # type: ignore[assignment]
         drafts = [draft.item() for draft in verified.drafts]
@@ -104,20 +119,28 @@ class Sequence:
                 break
 
         kept = picks[: len(emitted)]
+        self._score_lookup(kept)
         self.tokens.extend(kept)
         if self.draft_state is not None:
             self.draft_state.observe(verified.hidden[: len(kept)], kept)
         if self.finished or self.in_flight is None:
-            self.in_flight = None
-            self.cache.rewind_to(len(self.tokens) - 1)
-            self.last = mx.array(kept[-1:], mx.uint32)
+            self.undo_uncommitted()
 
         accepted = sum(item.from_draft for item in emitted)
         # Drafts past the end of the answer were never judged.
         judged = accepted if emitted[-1].from_draft else len(drafts)
+        by_lookup = self._is_copying and bool(drafts)
         count_round(self.stats, judged, accepted, len(kept))
-        self._tell_policy(judged, accepted)
+        if by_lookup and self.drafter is not None:
+            self.stats.drafter = f"{self.drafter.name}+{NGRAM.name}"
+        is_typical = is_one_pass and self.stats.rounds > 1 and not self.finished
+        self.policy.end_round(judged, accepted, is_typical, by_lookup)
         return emitted
+
+    def undo_uncommitted(self) -> None:
+        self.in_flight = None
+        self.cache.rewind_to(len(self.tokens) - 1)
+        self.last = mx.array([self.tokens[-1]], mx.uint32)
 
     def arrays(self) -> list[mx.array]:
         return self.cache.arrays() + (self.draft_state.arrays() if self.draft_state else [])
@@ -127,12 +150,15 @@ class Sequence:
             self._planned_depth = 0 if self.draft_state is None else self.policy.choose()
         return self._planned_depth
 
-    def _tell_policy(self, drafted: int, accepted: int) -> None:
-        # Entering or leaving a run of queued passes puts two passes in a round's time, or none.
-        ran_ahead, self._ran_ahead = self._ran_ahead, self.in_flight is not None
-        is_one_pass = drafted > 0 or (ran_ahead and self._ran_ahead)
-        is_inner = self.stats.rounds > 1 and not self.finished
-        self.policy.end_round(drafted, accepted, is_typical=is_one_pass and is_inner)
+    def _lookup_depth(self, depth: int) -> int:
+        if self.lookup is None or not (length := self.lookup.match().length):
+            return 0
+        return self.policy.lookup_depth(length, depth, self.drafter is not None)
+
+    def _score_lookup(self, kept: list[int]) -> None:
+        if self.lookup is not None and (match := self.lookup.match()).length:
+            guesses = self.lookup.continuation(match, len(kept))
+            self.policy.experience.match_odds.record(match.length, guesses, kept)
 
     def _history(self, start: int, drafts: abc.Sequence[mx.array]) -> mx.array:
         settled = mx.array(np.array(self.tokens[:start], np.uint32))

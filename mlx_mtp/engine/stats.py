@@ -95,9 +95,10 @@ def count_round(stats: Stats, drafted: int, accepted: int, tokens: int) -> None:
 
 def summary(stats: Stats) -> str:
     """Two lines for a terminal."""
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     speed = (
         f"{stats.generated_tokens} tokens at {stats.decode_tps or 0:.1f} tokens/s; "
-        f"prompt of {stats.prompt_tokens}, first token in {stats.ttft_s or 0:.2f} s; "
+        f"prompt of {stats.prompt_tokens}{cached}, first token in {stats.ttft_s or 0:.2f} s; "
         f"peak memory {stats.peak_memory_gb or 0:.2f} GB"
     )
     drafting = "no drafts"

@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlx_mtp import MTPError, api, load
+from mlx_mtp import MTPError, answers, api, load
 from mlx_mtp.checkpoints import experience_file
-from mlx_mtp.engine.costs import RoundCosts
+from mlx_mtp.engine.costs import KINDS, RoundCosts
 from mlx_mtp.engine.policy import DepthPolicy, Experience
 from tests.engine.simulation import World, linear_cost, rows_cost, simulate, speed, steady
 from tests.scripted import never_ending, run, tokens_of, with_script
@@ -142,9 +142,9 @@ def run_on_a_fake_clock(dense, monkeypatch, cost_of_rows, **options):
 
     with monkeypatch.context() as patch:
         patch.setattr(model.trunk, "logits", timed_logits)
-        patch.setattr(api, "DepthPolicy", lambda *args: DepthPolicy(*args, clock=lambda: now[0]))
+        patch.setattr(answers, "DepthPolicy", lambda *a: DepthPolicy(*a, clock=lambda: now[0]))
         scripted = replace(with_script(model, [1, 2], off), experience=Experience())
-        responses = run(scripted, tokenizer, [1, 2], 150, **options)
+        responses = run(scripted, tokenizer, [1, 2], 150, drafter="mtp", **options)
     assert tokens_of(responses) == off
     return responses[-1].stats, 150 / now[0]
 
@@ -186,7 +186,7 @@ def test_bad_caps_are_named(dense, options):
 
 def test_a_head_is_trusted_only_after_its_drafts_were_kept(tmp_path):
     for depth, rate, is_trusted in ((0, 0.8, False), (1, 0.0, False), (1, 0.8, True)):
-        experience = Experience(RoundCosts([1.0] * 16))
+        experience = Experience(RoundCosts([1.0] * KINDS))
         for accepted in np.random.default_rng(0).random(100) < rate * depth:
             experience.watchdog.record(depth, int(accepted))
         experience_file.write_experience(tmp_path / "record.json", experience)

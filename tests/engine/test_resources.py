@@ -21,7 +21,7 @@ def test_no_lazy_graph_grows_behind_the_caches(dense, depth):
     sequence, sizes = start(model, tokenizer, [1, 2, 3], 1, 2000), []
     sequence.policy.depth = depth  # at 0 the head is attached, and idle
     while not sequence.finished:
-        run_round(model.trunk, model.drafter, [sequence])
+        run_round(model.trunk, [sequence])
         sizes.append(graph_size([sequence.last, *sequence.arrays()]))
     assert 0 < max(sizes) <= max(sizes[:300])
 

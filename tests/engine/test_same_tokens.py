@@ -102,7 +102,7 @@ def start(model, tokenizer, prompt, depth, max_tokens, seed=3):
 
 def finish(model, sequences):
     while live := [sequence for sequence in sequences if not sequence.finished]:
-        run_round(model.trunk, model.drafter, live)
+        run_round(model.trunk, live)
     return sequences[0]
 
 
@@ -114,7 +114,7 @@ def test_caches_after_each_rollback_equal_those_of_off(hybrid):
         for miss in range(depth + 1):
             scripted = with_script(model, PROMPT, answer, [miss])
             sequence = start(scripted, tokenizer, PROMPT, depth, 12)
-            run_round(model.trunk, scripted.drafter, [sequence])
+            run_round(model.trunk, [sequence])
             assert sequence.tokens == off[miss].tokens
             assert sequence.cache.length == len(sequence.tokens) - 1
             pairs = zip(
@@ -159,7 +159,7 @@ def test_changing_depth_from_round_to_round_changes_nothing(dense):
         sequence, rng = start(model, tokenizer, PROMPT, 1, 60), np.random.default_rng(seed)
         while not sequence.finished:
             sequence.policy.depth = int(rng.choice([0, 0, 1, 4]))
-            run_round(model.trunk, model.drafter, [sequence])
+            run_round(model.trunk, [sequence])
         assert sequence.tokens == off.tokens
 
 

@@ -107,7 +107,7 @@ def test_answer_stops_at_the_end_of_the_context_and_says_so(tmp_path, notices):
     model.trunk.context_length = 16
     responses = say((model, tokenizer), "x" * 30, max_tokens=-1)
     assert (len(responses), responses[-1].finish_reason) == (13, "length")
-    assert "filled the model's context" in notices()
+    assert "filled the context of 16 tokens" in notices()
     with pytest.raises(MTPError, match=r"has 16 tokens.*holds 16"):
         stream_generate(model, tokenizer, [1] * 16)
 

@@ -1,0 +1,164 @@
+"""Keeping finished sequences' caches, so that a later prompt reads only what is new.
+
+A sequence can resume at position p of an entry when their first p + 1 tokens agree: one more than
+the caches hold, since a head's cache pairs each position with the token after it.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mtp.cache.stack import Cache, Contents
+from mlx_mtp.errors import notify
+
+MOST_SNAPSHOTS = 8
+
+
+@dataclass(eq=False)
+class Entry:
+    """One sequence. `caches` are the trunk's and then any drafter's, as `settings` describes."""
+
+    settings: str
+    tokens: Sequence[int]
+    caches: list[Cache]
+    answer_start: int  # a prompt that agrees this far has replaced or extended the answer
+    forks: Collection[int] = ()  # the snapshots to give up last
+    snapshots: dict[int, list[Contents]] = field(default_factory=dict)
+    in_use: bool = True
+
+    @property
+    def length(self) -> int:
+        return min(len(self.tokens) - 1, *(cache.length for cache in self.caches))
+
+    @property
+    def needs_snapshots(self) -> bool:
+        return not all(cache.can_trim for cache in self.caches)
+
+    def take_snapshot(self) -> None:
+        if self.needs_snapshots:
+            self.snapshots[self.caches[0].length] = [cache.snapshot() for cache in self.caches]
+            if len(self.snapshots) > MOST_SNAPSHOTS:
+                self.drop_snapshot()
+
+    def drop_snapshot(self) -> None:
+        """The oldest that is at no known fork. The newest, and then the first, go last."""
+        first, newest = min(self.snapshots), max(self.snapshots)
+        order = sorted(self.snapshots, key=lambda p: (p == newest, p == first, p in self.forks, p))
+        del self.snapshots[order[0]]
+
+    def snapshot_at(self, position: int) -> list[Contents]:
+        return self.snapshots.get(position) or [cache.snapshot() for cache in self.caches]
+
+    def agreement(self, tokens: Sequence[int]) -> int:
+        """The last position that `tokens` could resume at, if there were a snapshot."""
+        count = min(self.length + 1, len(tokens))
+        differs = np.asarray(self.tokens[:count]) != np.asarray(tokens[:count])
+        return max(0, (int(differs.argmax()) if differs.any() else count) - 1)
+
+    def resume_point(self, tokens: Sequence[int]) -> int:
+        agreed = self.agreement(tokens)
+        if not self.needs_snapshots:
+            return agreed
+        return max((position for position in self.snapshots if position <= agreed), default=0)
+
+    def arrays(self) -> Iterator[mx.array]:
+        for cache in self.caches:
+            yield from cache.arrays()
+        for snapshot in self.snapshots.values():
+            yield from (array for contents in snapshot for layer in contents for array in layer)
+
+
+class PrefixCache:
+    """Entries, the least recently used first. One in use is never evicted, and can be copied."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.entries: list[Entry] = []
+
+    @property
+    def nbytes(self) -> int:
+        return _size(self.entries)
+
+    def best(self, settings: str, tokens: Sequence[int]) -> tuple[Entry | None, int]:
+        """The entry that spares `tokens` the most reading, and how much."""
+        found, most = None, 0
+        for entry in reversed(self.entries):
+            if entry.settings == settings and (point := entry.resume_point(tokens)) > most:
+                found, most = entry, point
+        return found, most
+
+    def begin(self, entry: Entry, spare_bytes: int) -> int:
+        """Fill a new entry's empty caches, and return where it leaves the nearest known history.
+
+        `spare_bytes` is the memory that will be left for other entries once its prompt is read.
+        """
+        alike = [other for other in self.entries if other.settings == entry.settings]
+        fork = max((other.agreement(entry.tokens) for other in alike), default=0)
+        source, position = self.best(entry.settings, entry.tokens)
+        if source is not None:
+            self._resume(entry, source, position, spare_bytes)
+        self._evict_down_to(spare_bytes)
+        self.entries.append(entry)
+        self.make_room()
+        return fork
+
+    def keep(self, entry: Entry) -> None:
+        """Add a finished entry, whose caches are all at one length, if the budget allows."""
+        length = entry.length
+        entry.take_snapshot()
+        entry.snapshots = {p: state for p, state in entry.snapshots.items() if p <= length}
+        for cache, snapshot in zip(entry.caches, entry.snapshot_at(length), strict=True):
+            cache.return_to(length, snapshot)  # frees what was kept to undo the last pass
+        mx.eval(list(entry.arrays()))
+        while len(entry.snapshots) > 1 and _size([entry]) > self.max_bytes:
+            entry.drop_snapshot()
+
+        if _size([entry]) > self.max_bytes:
+            notify(
+                f"This prompt's cache takes {_size([entry]) / 1e6:,.0f} MB, over the prefix "
+                f"cache's {self.max_bytes / 1e6:,.0f} MB, so the next turn will read it all again. "
+                "Use fewer KV bits (--kv-bits), a smaller model or a larger cache."
+            )
+        elif length:
+            entry.in_use = False
+            self.entries.append(entry)
+            self.make_room()
+
+    def discard(self, entry: Entry) -> None:
+        self.entries = [other for other in self.entries if other is not entry]
+
+    def make_room(self) -> None:
+        self._evict_down_to(self.max_bytes)
+        for entry in self.entries:
+            while len(entry.snapshots) > 1 and self.nbytes > self.max_bytes:
+                entry.drop_snapshot()
+
+    def _evict_down_to(self, nbytes: int) -> None:
+        for entry in self.entries:
+            if not entry.in_use and self.nbytes > nbytes:
+                self.discard(entry)
+
+    def _resume(self, entry: Entry, source: Entry, position: int, spare_bytes: int) -> None:
+        """A long chat must not need its KV twice, so the next turn takes the buffers over."""
+        room = min(spare_bytes, self.max_bytes / (1 + position / source.length))
+        is_done_with = position >= source.answer_start or _size([source]) > room
+        takes_over = is_done_with and not source.in_use
+        parts = zip(entry.caches, source.caches, source.snapshot_at(position), strict=True)
+        self.discard(source)
+        for cache, known, snapshot in parts:
+            if takes_over:
+                cache.layers, cache.length = known.layers, known.length
+                cache.return_to(position, snapshot)
+            else:
+                cache.restore(position, known.export(position, snapshot))
+        entry.snapshots = {p: state for p, state in source.snapshots.items() if p <= position}
+        if not takes_over:
+            mx.eval(list(entry.arrays()))
+            self.entries.append(source)
+
+
+def _size(entries: Sequence[Entry]) -> int:
+    """Entries share snapshots, which count once."""
+    return sum({id(array): array.nbytes for entry in entries for array in entry.arrays()}.values())

@@ -1,0 +1,44 @@
+"""Which turns of a chat the model still sees once they no longer all fit."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from mlx_mtp.errors import notify
+
+Message = dict[str, str]
+
+# A cut makes the model read everything again, so it frees enough for several more turns.
+_SHARE_AFTER_CUT = 0.7
+_MOST_ANSWER_ROOM = 8192
+
+
+class Window:
+    def __init__(self) -> None:
+        self._dropped: list[Message] = []
+
+    def fit(
+        self,
+        messages: list[Message],
+        count_tokens: Callable[[list[Message]], int],
+        limit: int,
+        max_tokens: int,
+    ) -> list[Message]:
+        """The latest whole turns that leave room for an answer. The last one always stays."""
+        turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        first = len(self._dropped)
+        if first not in turns or messages[:first] != self._dropped:
+            first = 0
+        room = limit - min(limit // 4, _MOST_ANSWER_ROOM, max_tokens if max_tokens > 0 else limit)
+        if first < turns[-1] and count_tokens(messages[first:]) > room:
+            turn = bisect_left(
+                turns[:-1], True, key=lambda at: count_tokens(messages[at:]) <= _SHARE_AFTER_CUT * room
+            )
+            first = turns[turn]
+            if count_tokens(messages[first:]) < limit:  # or else the prompt is about to be refused
+                notify(
+                    f"This chat has outgrown its context of {limit:,} tokens, so the model no "
+                    f"longer sees its oldest {'turn' if turn == 1 else f'{turn} turns'}. "
+                    "The history keeps everything."
+                )
+                self._dropped = messages[:first]
+        return messages[first:]

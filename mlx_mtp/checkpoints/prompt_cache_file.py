@@ -1,0 +1,117 @@
+"""One entry of the prefix cache on disk: a zip of raw arrays, each with its checksum."""
+
+import json
+import zipfile
+from array import array
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mtp.cache.prefix import Entry
+from mlx_mtp.cache.stack import Contents
+from mlx_mtp.errors import MTPError, notify
+from mlx_mtp.files import atomic_path
+
+_FORMAT_VERSION = 1
+# The first member's name, which thereby stands in the file's first bytes.
+_MARK = "mlx-mtp-prompt-cache"
+# Far above the list of arrays that any model needs.
+_MOST_MANIFEST_BYTES = 20_000_000
+
+
+class StoredEntry(NamedTuple):
+    settings: str
+    tokens: "array[int]"
+    answer_start: int
+    contents: list[Contents]
+    snapshots: dict[int, list[Contents]]
+
+
+def write_entry(path: Path, entry: Entry, model_identity: str) -> None:
+    """A layer at a time, so that a long cache is not in memory twice."""
+    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        partial.chmod(0o600)  # it holds the conversation
+
+        def put(value: mx.array) -> list[Any]:
+            name = str(len(archive.filelist))
+            data = np.asarray(value.flatten().view(mx.uint8)).data if value.size else b""
+            archive.writestr(name, data)
+            return [name, str(value.dtype).rpartition(".")[2], value.shape]
+
+        archive.writestr(_MARK, str(_FORMAT_VERSION))
+        archive.writestr("tokens", np.asarray(entry.tokens, "<u4").data.cast("B"))
+        manifest = {
+            "model": model_identity,
+            "settings": entry.settings,
+            "answer_start": entry.answer_start,
+            "contents": [
+                [list(map(put, layer.export(entry.length))) for layer in cache.layers]
+                for cache in entry.caches
+            ],
+            "snapshots": {
+                position: [[list(map(put, layer)) for layer in cache] for cache in snapshot]
+                for position, snapshot in entry.snapshots.items()
+                if position in entry.forks and position != entry.length
+            },
+        }
+        archive.writestr("manifest", json.dumps(manifest))
+
+
+def read_entry(path: Path, model_identity: str) -> StoredEntry | None:
+    """None if there is no file, or, with a notice, if it is of no use and will be rebuilt."""
+    if not path.exists():
+        return None
+    if not _is_ours(path):
+        return _set_aside(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            problem = "is from another version of mlx-mtp"
+            if int(archive.read(_MARK)) == _FORMAT_VERSION:
+                with archive.open("manifest") as file:
+                    manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
+                if manifest["model"] == model_identity:
+                    return _entry(archive, manifest)
+                problem = "was made with other weights, another head or other kernels"
+    except Exception:  # zipfile raises a dozen kinds for damage in as many places
+        problem = "is damaged"
+    notify(f"The prompt cache {path} {problem}. The prompt will be read again to rebuild it.")
+    return None
+
+
+def _entry(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> StoredEntry:
+    def get(name: str, dtype: str, shape: list[int]) -> mx.array:
+        data = np.frombuffer(archive.read(name), np.uint8)
+        kind = getattr(mx, "bool_" if dtype == "bool" else dtype)
+        return mx.array(data).view(kind).reshape(shape) if data.size else mx.zeros(shape, kind)
+
+    def contents(caches: list[Any]) -> list[Contents]:
+        return [[[get(*item) for item in layer] for layer in cache] for cache in caches]
+
+    return StoredEntry(
+        manifest["settings"],
+        array("I", np.frombuffer(archive.read("tokens"), "<u4").tolist()),
+        manifest["answer_start"],
+        contents(manifest["contents"]),
+        {int(position): contents(caches) for position, caches in manifest["snapshots"].items()},
+    )
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        raise MTPError(f"{path} is not a file. Name a file for the prompt cache.")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start[8:10] == b'{"':
+        raise MTPError(
+            f"{path} is a safetensors file, not a prompt cache of mlx-mtp's. Use another name."
+        )
+    return not start or _MARK.encode() in start
+
+
+def _set_aside(path: Path) -> None:
+    """It may be a cache whose start is damaged, or another file named by mistake."""
+    names = (path.with_name(f"{path.name}.{count}.bak") for count in range(1, 10_000))
+    aside = path.rename(next(name for name in names if not name.exists()))
+    notify(f"{path} is damaged, or not a prompt cache. It is kept as {aside.name}, and rebuilt.")

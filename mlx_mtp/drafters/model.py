@@ -1,0 +1,61 @@
+"""Drafting with a smaller model that has the same vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_mtp.cache.stack import Cache
+from mlx_mtp.drafters.chain import MOST_WAITING, chain
+from mlx_mtp.drafters.interface import DraftRequest, DraftState
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.trunk import Trunk
+
+
+class ModelState(DraftState):
+    cache: Cache
+
+    def __init__(self, drafter: "ModelDrafter", trunk_cache: Cache, tokens: Sequence[int]) -> None:
+        self.cache = drafter.model.make_cache()
+        self._drafter, self._trunk_cache, self._tokens = drafter, trunk_cache, tokens
+
+    def observe(self, hidden: mx.array, next_tokens: Sequence[int]) -> None:
+        if self._committed - self.cache.length > MOST_WAITING:
+            self.settle()
+
+    def settle(self) -> None:
+        if (rows := self._committed - self.cache.length) > 0:
+            batch = Batch.of_prompt(self._drafter.model.kernels, self.cache, rows)
+            self._drafter.run(self.unread(self._committed), None, batch)
+
+    def unread(self, end: int | None = None) -> mx.array:
+        return mx.array(list(self._tokens[self.cache.length : end]), mx.uint32)
+
+    @property
+    def _committed(self) -> int:
+        return min(self._trunk_cache.length, len(self._tokens) - 1)
+
+
+@dataclass(frozen=True)
+class ModelDrafter:
+    model: Trunk
+    vocab_size: int  # the trunk's: models pad one vocabulary to different sizes
+    name = "model"
+
+    def start(self, trunk_cache: Cache, tokens: Sequence[int]) -> ModelState:
+        return ModelState(self, trunk_cache, tokens)
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[list[mx.array]]:
+        unread = [(request.state.unread(), None) for request in requests]
+        return chain(self.model.kernels, requests, unread, self.run, self._logits)
+
+    def run(self, tokens: mx.array, _: mx.array | None, batch: Batch) -> mx.array:
+        if self.model.vocab_size < self.vocab_size:
+            tokens = mx.minimum(tokens, self.model.vocab_size - 1)
+        return self.model(tokens, batch)
+
+    def _logits(self, hidden: mx.array) -> mx.array:
+        logits, missing = self.model.logits(hidden), self.vocab_size - self.model.vocab_size
+        if missing > 0:
+            return mx.pad(logits, [(0, 0), (0, missing)], constant_values=-mx.inf)
+        return logits[:, : self.vocab_size] if missing else logits

@@ -1,0 +1,123 @@
+"""The prefix cache as callers hold it."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from mlx_mtp.cache.prefix import Entry, PrefixCache
+from mlx_mtp.checkpoints.loader import Model
+from mlx_mtp.checkpoints.prompt_cache_file import StoredEntry, read_entry, write_entry
+from mlx_mtp.drafters.interface import Drafter
+from mlx_mtp.engine import sequence as engine
+from mlx_mtp.engine.reuse import Reuse, fork_points
+from mlx_mtp.engine.sampling import check_number
+from mlx_mtp.errors import MTPError, notify, refuse_unknown
+from mlx_mtp.files import user_path
+
+
+class PromptCache:
+    """Pass it as `prompt_cache` with each whole prompt, and only what is new is read.
+
+    It serves any number of conversations, and drops the least recently used past `max_bytes`.
+    """
+
+    def __init__(self, model: Model, max_bytes: int | None = None) -> None:
+        check_model(model)
+        if max_bytes is not None:
+            check_number("max_bytes", max_bytes, 0, sys.maxsize, whole=True)
+        self._trunk, self._identity = model.trunk, model.identity
+        self._prefixes = PrefixCache(model.prompt_cache_budget if max_bytes is None else max_bytes)
+        self._stored: StoredEntry | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._prefixes.nbytes
+
+    def clear(self) -> None:
+        self._prefixes.entries, self._stored = [], None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the most recent conversation, if there is one."""
+        if idle := [entry for entry in self._prefixes.entries if not entry.in_use]:
+            try:
+                write_entry(user_path(os.fspath(path)), idle[-1], self._identity)
+            except OSError as error:
+                raise MTPError(
+                    f"Cannot write the prompt cache {path}: {error.strerror}. "
+                    "Check the path and the free space."
+                ) from None
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Add a saved conversation. A missing file adds nothing; a stale one gives a notice."""
+        self._stored = read_entry(user_path(os.fspath(path)), self._identity)
+
+    def _whole_prompt(self, model: Model, tokens: list[int]) -> list[int]:
+        if model.trunk is not self._trunk:
+            raise MTPError("This prompt_cache was made for another model. Make one for each.")
+        return tokens
+
+    def _serve(
+        self, sequence: engine.Sequence, settings: str, tokenizer: Any, spare_bytes: int
+    ) -> Reuse:
+        stored, self._stored = self._stored, None
+        if stored is not None and stored.settings == settings:
+            self._adopt(stored, sequence.drafter)
+        elif stored is not None:
+            notify(
+                "The saved prompt cache was made with other KV bits or another drafter. "
+                "The prompt will be read again to rebuild it."
+            )
+        return Reuse(self._prefixes, settings, sequence, tokenizer, spare_bytes)
+
+    def _adopt(self, stored: StoredEntry, drafter: Drafter | None) -> None:
+        caches = [self._trunk.make_cache()]
+        if drafter is not None and (own := drafter.start(caches[0], stored.tokens).cache):
+            caches.append(own)
+        for cache in caches:
+            cache.restore(len(stored.tokens) - 1, stored.contents.pop(0))
+        forks, start = list(stored.snapshots), stored.answer_start
+        entry = Entry(stored.settings, stored.tokens, caches, start, forks, stored.snapshots)
+        self._prefixes.keep(entry)
+
+
+class _Transcript(PromptCache):
+    """mlx-lm's kind: each prompt continues the text so far."""
+
+    _text: Sequence[int] = ()
+    _asked = 0
+
+    def clear(self) -> None:
+        super().clear()
+        self._text = ()
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        super().load(path)
+        if self._stored is not None:
+            self._text, self._asked = self._stored.tokens, self._stored.answer_start
+
+    def _whole_prompt(self, model: Model, tokens: list[int]) -> list[int]:
+        super()._whole_prompt(model, tokens)
+        asked = list(self._text[: self._asked + 1])
+        repeats_history = len(tokens) > self._asked + 1 and tokens[: len(asked)] == asked
+        return tokens if repeats_history else [*self._text, *tokens]
+
+    def _serve(
+        self, sequence: engine.Sequence, settings: str, tokenizer: Any, spare_bytes: int
+    ) -> Reuse:
+        self._text, self._asked = sequence.tokens, fork_points(sequence.tokens, tokenizer)[0]
+        return super()._serve(sequence, settings, tokenizer, spare_bytes)
+
+
+def make_prompt_cache(model: Model, **unsupported: object) -> PromptCache:
+    """As in mlx-lm: each prompt is added to the earlier ones and their answers.
+
+    A prompt that starts with the whole of the last one is taken as the full history instead.
+    """
+    refuse_unknown("make_prompt_cache", unsupported)
+    return _Transcript(model)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise MTPError("The model must come from mlx_mtp.load, not from mlx_lm.load.")
