@@ -5,9 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, RepoFile, hf_hub_url, snapshot_download
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from huggingface_hub.utils import (
+    build_hf_headers,
+    disable_progress_bars,
+    get_session,
+    hf_raise_for_status,
+    validate_repo_id,
+)
 
 from mlx_mtp.checkpoints.catalog import PINNED_REVISIONS
 from mlx_mtp.checkpoints.tensors import weight_files
@@ -17,15 +23,18 @@ from mlx_mtp.progress import download_bar
 
 # No *.py and no pickles: the code in a checkpoint is never fetched.
 MODEL_FILES = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "model*.safetensors")
+_TIMEOUT_SECONDS = 30
 
 # (repo, bytes to download) -> whether to go ahead
 ConfirmDownload = Callable[[str, int], bool]
 
 
-def local_path(source: str) -> Path | None:
+def local_path(source: str, revision: str | None = None) -> Path | None:
     """The path that `source` names, or None if it is a hub id."""
     path = user_path(source)
     if source and os.path.exists(path):
+        if revision is not None:
+            raise MTPError(f"{source} is a local path and has no revisions. Leave revision out.")
         return path
     try:
         validate_repo_id(source)
@@ -92,6 +101,31 @@ def complete_snapshot(repo: str, folder: Path, patterns: Sequence[str]) -> None:
         except (hub_errors.LocalEntryNotFoundError, hub_errors.IncompleteSnapshotError):
             pass
     download(repo, folder.name, patterns)
+
+
+def remote_files(repo: str, revision: str | None) -> dict[str, int]:
+    """The size of each file in the repo."""
+    with _explained(repo, revision):
+        tree = HfApi().list_repo_tree(repo, revision=revision, recursive=True)
+        return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+
+def read_start(repo: str, revision: str | None, file: str, count: int) -> bytes:
+    """The file's first `count` bytes. No more is read, even from a mirror that ignores ranges."""
+    url, data = hf_hub_url(repo, file, revision=revision), bytearray()
+    headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}"}
+    with (
+        _explained(repo, revision),
+        get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as response,
+    ):
+        hf_raise_for_status(response)
+        for piece in response.iter_bytes():
+            data += piece
+            if len(data) >= count:
+                break
+    return bytes(data[:count])
 
 
 def _snapshot(

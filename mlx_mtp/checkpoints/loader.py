@@ -1,17 +1,21 @@
 """Loading a model: its files, trunk, head and tokenizer."""
 
 import hashlib
+import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm import tokenizer_utils
 
-from mlx_mtp.cache.plan import MemoryPlan
+from mlx_mtp.cache.plan import OVERRIDE, MemoryPlan, size_text
 from mlx_mtp.checkpoints import hub
-from mlx_mtp.checkpoints.arrays import materialize
+from mlx_mtp.checkpoints.arrays import arrays_in, materialize
+from mlx_mtp.checkpoints.assistant import find_assistant
 from mlx_mtp.checkpoints.catalog import SMALL_MODEL
 from mlx_mtp.checkpoints.defaults import (
     configured_sampling,
@@ -20,22 +24,32 @@ from mlx_mtp.checkpoints.defaults import (
     read_generation_config,
 )
 from mlx_mtp.checkpoints.experience_file import experience_path, read_experience, write_experience
+from mlx_mtp.checkpoints.gguf_file import is_gguf
 from mlx_mtp.checkpoints.head_files import fingerprint
 from mlx_mtp.checkpoints.head_norms import CONVENTIONS
-from mlx_mtp.checkpoints.head_search import HeadSearch, side_file_patterns
+from mlx_mtp.checkpoints.head_places import CARD, side_file_patterns
+from mlx_mtp.checkpoints.head_search import HeadSearch
 from mlx_mtp.checkpoints.quantized_copy import quantized_copy
-from mlx_mtp.checkpoints.tensors import read_json, read_tensors, weight_files
-from mlx_mtp.checkpoints.trunks import build_trunk, check_supported, read_config
+from mlx_mtp.checkpoints.sizing import imagine_trunk, open_trunk, with_drafter
+from mlx_mtp.checkpoints.stock import is_stock
+from mlx_mtp.checkpoints.tensors import read_json, weight_files
+from mlx_mtp.checkpoints.trunks import MODELOPT_FILE, read_config
+from mlx_mtp.drafters.assistant import AssistantDrafter
 from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
-from mlx_mtp.engine.device import warn_if_tight, wired_memory
+from mlx_mtp.engine.device import wired_memory
 from mlx_mtp.engine.policy import Experience
 from mlx_mtp.engine.sampling import check_number
-from mlx_mtp.errors import ContextError, MTPError, first_line
+from mlx_mtp.errors import ContextError, MTPError, first_line, notify
 from mlx_mtp.files import has_byte_order_mark, user_path
+from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.select import select_kernels
 from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.trunk import Trunk
+
+_AMPLE_CONTEXT = 8192  # with room for less, the user is told at load
+_DIGESTED_VALUES = 64
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class Model:
     plan: MemoryPlan = field(default_factory=MemoryPlan, repr=False)
     max_context: int | None = field(default=None, repr=False)
     wire_memory: bool = field(default=True, repr=False)
+    tokenizer: Any = field(default=None, repr=False)
 
     @property
     def prompt_cache_budget(self) -> int:
@@ -61,20 +76,26 @@ class Model:
 
     def context_limit(self, kv_bits: int | None = None, drafting: bool = True) -> int:
         """The most tokens, prompt and answer together."""
-        limits = (self.trunk.context_length, self.max_context, self.plan.ceiling(kv_bits, drafting))
-        return min(limit or sys.maxsize for limit in limits)
+        configured = (self.trunk.context_length, self.max_context)
+        return min([self.plan.ceiling(kv_bits, drafting), *filter(None, configured)])
 
     def room_after(
         self, prompt_length: int, kv_bits: int | None = None, drafting: bool = True
     ) -> int:
         """The most tokens that an answer to the prompt can have."""
         limit = self.context_limit(kv_bits, drafting)
-        if prompt_length >= limit:
-            raise ContextError(
-                f"The prompt has {prompt_length:,} tokens, and the model's context holds "
-                f"{limit:,}, the answer included. Shorten the prompt."
-            )
-        return limit - prompt_length
+        if prompt_length < limit:
+            return limit - prompt_length
+        if limit == self.trunk.context_length:
+            cause, cure = "the model's context holds", "Shorten the prompt."
+        elif limit == self.max_context:
+            cause, cure = "--max-context allows", "Shorten the prompt, or raise that limit."
+        else:
+            raise ContextError(self.plan.refusal(prompt_length, kv_bits, drafting))
+        raise ContextError(
+            f"The prompt has {prompt_length:,} tokens, and {cause} {limit:,}, the answer "
+            f"included. {cure}"
+        )
 
     def save_experience(self) -> None:
         if self.experience_path is not None:
@@ -110,62 +131,154 @@ def load_model(
     name = default_model() if source is None else source
     if source is None and revision is None and not hub.cached_snapshot(name):
         revision = hub.pinned_revision(name)
-    folder = _find_model(name, revision, confirm)
+    # Chosen when first needed, so that a mistyped name is not kept waiting for a compiler.
+    back_end = cache(partial(select_kernels, kernels))
+    check = None if ignore_memory_limit else partial(_check_config_fits, name, back_end)
+    folder = find_model(name, revision, confirm, check)
     if source is None and name == SMALL_MODEL:
         folder = quantized_copy(folder, name)
 
     config = read_config(folder, name)
     generation_config = read_generation_config(folder)
-    tensors = read_tensors(weight_files(folder))
-    tokenizer = _load_tokenizer(folder, name, tokenizer_config, eos_ids(config, generation_config))
     adapter = None if adapter_path is None else user_path(adapter_path)
-    trunk = build_trunk(config, tensors, select_kernels(kernels), name, adapter)
+    trunk, plan = open_trunk(folder, config, back_end(), name, adapter)
+    plan = replace(plan, is_enforced=not ignore_memory_limit)
+    plan.check(name)
+    tokenizer = _load_tokenizer(folder, name, tokenizer_config, eos_ids(config, generation_config))
 
-    search = HeadSearch(trunk, name, folder, config, head_norms, confirm)
-    found = search.load_named(head) if isinstance(head, str) else head and search.load_any()
-    drafter = MTPDrafter(trunk, found) if found else None
-    size = materialize([trunk, drafter])
-    warn_if_tight(size)
+    search = HeadSearch(trunk, name, folder, config, head_norms, confirm, tokenizer)
+    drafter = _find_drafter(search, head)
+    if drafter is not None:
+        if warning := head_too_large(with_head := with_drafter(plan, trunk, drafter)):
+            notify(warning)
+            drafter = None
+        else:
+            plan = with_head
+    materialize([trunk, drafter])
     with wired_memory.raised(wire_memory):
         trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
-    model = Model(name, folder, trunk, drafter, configured_sampling(generation_config))
-    files = [*weight_files(folder), *(sorted(adapter.glob("*")) if adapter else [])]
-    stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    parts = (config, stamps, drafter and fingerprint(drafter.head.norm), size, trunk.kernels.name)
-    identity = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-    model = replace(model, identity=identity, max_context=max_context, wire_memory=wire_memory)
-    if drafter is not None:
-        weights = (fingerprint(trunk.norm), fingerprint(drafter.head.norm), size)
-        path = experience_path(weights, trunk.kernels.name)
-        model = replace(model, experience=read_experience(path), experience_path=path)
+
+    head_digest = _head_digest(trunk, drafter)
+    # A stock trunk has no norm of ours to go by.
+    weights = config if is_stock(config) else fingerprint(trunk.norm)
+    path = experience_path((weights, head_digest, plan.weights), trunk.kernels.name)
+    model = Model(
+        name,
+        folder,
+        trunk,
+        drafter,
+        configured_sampling(generation_config),
+        read_experience(path),
+        path,
+        _identity(folder, adapter, config, head_digest, trunk.kernels.name),
+        plan,
+        max_context,
+        wire_memory,
+        tokenizer,
+    )
+    _report_limits(model)
     return model, tokenizer
 
 
-def _rehearse(trunk: Trunk, drafter: MTPDrafter | None) -> list[mx.array]:
-    token = mx.zeros(1, mx.uint32)
-    hidden = trunk(token, Batch(trunk.kernels, [trunk.make_cache()], [1]))
-    if drafter is None:
-        return [trunk.logits(hidden)]
-    batch = Batch(trunk.kernels, [drafter.head.make_cache()], [1])
-    return [trunk.logits(hidden), drafter.logits(drafter.run(token, hidden, batch))]
-
-
-def _find_model(source: str, revision: str | None, confirm: hub.ConfirmDownload | None) -> Path:
-    if path := hub.local_path(source):
-        if revision is not None:
-            raise MTPError(f"{source} is a local folder and has no revisions. Leave revision out.")
+def find_model(
+    source: str,
+    revision: str | None,
+    confirm: hub.ConfirmDownload | None,
+    check: Callable[[dict[str, Any]], None] | None = None,
+) -> Path:
+    """The model's folder. `check` sees the config before any weights are downloaded."""
+    if path := hub.local_path(source, revision):
+        if is_gguf(path):
+            raise MTPError(
+                f"{source} is a GGUF file, which MLX does not run. Import it with "
+                f"`mlx-mtp convert --hf-path {shlex.quote(source)} --mlx-path FOLDER -q`."
+            )
         if not path.is_dir():
             raise MTPError(f"{source} is a file. Pass the model's folder, which holds config.json.")
         return path
     if folder := hub.cached_snapshot(source, revision):
         return folder
-    # The config comes first, so that a model we cannot run is refused before its weights arrive.
-    folder = hub.download(source, revision, ["config.json"], quiet=True)
-    if not (folder / "config.json").exists():
-        raise MTPError(f"{source} has no config.json. Use an MLX or safetensors checkpoint.")
-    config = read_json(folder / "config.json")
-    check_supported(config, source)
-    return hub.download(source, revision, [*hub.MODEL_FILES, *side_file_patterns(config)], confirm)
+    folder = hub.download(source, revision, ["config.json", MODELOPT_FILE], quiet=True)
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    # Only its tensors tell whether a checkpoint of this type is a head or a whole model.
+    if config.get("model_type") != "qwen3_5_mtp":
+        config = read_config(folder, source)
+        if check is not None:
+            check(config)
+    patterns = [*hub.MODEL_FILES, *side_file_patterns(config), CARD]
+    return hub.download(source, revision, patterns, confirm)
+
+
+def head_too_large(plan: MemoryPlan) -> str | None:
+    if plan.can_load:
+        return None
+    return (
+        f"The head ({size_text(plan.head)}) does not fit in memory beside the model, so it is "
+        f"left out. Use a smaller model, or pass {OVERRIDE}."
+    )
+
+
+def _check_config_fits(name: str, back_end: Callable[[], Kernels], config: dict[str, Any]) -> None:
+    kernels = back_end()
+    try:
+        _, plan = imagine_trunk(config, kernels, name)
+    except MTPError:
+        return  # the real tensors may suit it better than those that we imagined
+    plan.check(name)
+
+
+def _find_drafter(search: HeadSearch, head: str | bool) -> Drafter | None:
+    if is_stock(search.config):
+        if isinstance(head, str):
+            raise MTPError(
+                f"{search.source} runs on stock MLX, which takes no --head. Use --draft-model."
+            )
+        return None
+    if head and isinstance(search.trunk, Gemma4):
+        named = head if isinstance(head, str) else None
+        assistant = find_assistant(search.trunk, search.source, named, search.confirm)
+        return AssistantDrafter(assistant) if assistant else None
+    return search.find_drafter(head)
+
+
+def _rehearse(trunk: Trunk, drafter: Drafter | None) -> list[mx.array]:
+    token, trunk_cache = mx.zeros(1, mx.uint32), trunk.make_cache()
+    hidden = trunk(token, Batch(trunk.kernels, [trunk_cache], [1]))
+    outputs = [trunk.logits(hidden)]
+    if isinstance(drafter, AssistantDrafter):
+        outputs += drafter.rehearse(hidden, trunk_cache)
+    elif isinstance(drafter, MTPDrafter):
+        batch = Batch(trunk.kernels, [drafter.head.make_cache()], [1])
+        outputs.append(drafter.logits(drafter.run(token, hidden, batch)))
+    return outputs
+
+
+def _head_digest(trunk: Trunk, drafter: Drafter | None) -> str:
+    """Of the drafter's own arrays, from the start of each."""
+    seen: set[int] = set()
+    list(arrays_in(trunk, seen))
+    digest = hashlib.sha256()
+    for array in arrays_in(drafter, seen):
+        digest.update(repr(array.flatten()[:_DIGESTED_VALUES].tolist()).encode())
+    return digest.hexdigest()
+
+
+def _identity(folder: Path, adapter: Path | None, *parts: object) -> str:
+    """Weights go by their files' sizes and times, since reading them all would take seconds."""
+    files = [*weight_files(folder), *(sorted(adapter.glob("adapter*")) if adapter else [])]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(repr((stamps, parts)).encode()).hexdigest()[:32]
+
+
+def _report_limits(model: Model) -> None:
+    limit, asked = model.context_limit(), model.max_context
+    if limit < min(asked or _AMPLE_CONTEXT, model.trunk.context_length or sys.maxsize):
+        notify(
+            f"This machine's memory holds {limit:,} tokens of context beside {model.name}. "
+            f"For more, use --kv-bits, a smaller model or {OVERRIDE}."
+        )
+    elif asked and limit < asked:
+        notify(f"--max-context is {asked:,}, but the model's context holds only {limit:,} tokens.")
 
 
 def _load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list[int]) -> Any:

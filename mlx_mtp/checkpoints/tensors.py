@@ -12,13 +12,13 @@ from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.files import read_text
 
 INDEX = "model.safetensors.index.json"
-_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, max_megabytes=100))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise MTPError(f"{path} is not valid JSON ({error}). {_cure(path)}") from None
     if not isinstance(content, dict):
         raise MTPError(f"{path} does not hold a JSON object. {_cure(path)}")
@@ -34,7 +34,13 @@ def read_header(path: Path) -> tuple[list[str], dict[str, str]]:
             if start == b"version ":
                 raise MTPError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
             (length,) = struct.unpack("<Q", start)
-            if length > min(size, _MOST_HEADER_BYTES):
+            if length > MOST_HEADER_BYTES:
+                raise MTPError(
+                    f"{path} claims an oversized header ({length:,} bytes; the limit is "
+                    f"{MOST_HEADER_BYTES // 10**6} MB), so it is damaged or not a safetensors "
+                    f"file. {_cure(path)}"
+                )
+            if length > size:
                 raise struct.error
             header = json.loads(file.read(length))
         metadata = header.pop("__metadata__", None) or {}
@@ -44,7 +50,7 @@ def read_header(path: Path) -> tuple[list[str], dict[str, str]]:
         raise
     except OSError as error:
         raise MTPError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError):
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise MTPError(f"{path} is cut off or not a safetensors file. {_cure(path)}") from None
     if size < needed:
         raise MTPError(f"{path} is cut off: it has {size:,} of {needed:,} bytes. {_cure(path)}")

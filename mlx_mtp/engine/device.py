@@ -1,12 +1,18 @@
-"""Keeping the model in wired memory on a Mac, so that macOS does not page it out mid-answer."""
+"""How much memory there is, and wiring it so that macOS does not page a model out mid-answer."""
 
+import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_mtp.errors import notify
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+# Where groups are mounted, the files of a group's limit and usage, and the prefix of its totals.
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = ("", "memory.max", "memory.current", "")
 
 
 def recommended_working_set() -> int | None:
@@ -14,13 +20,43 @@ def recommended_working_set() -> int | None:
     return None if size is None else int(size)
 
 
-def warn_if_tight(model_bytes: int) -> None:
-    limit = recommended_working_set()
-    if limit is not None and model_bytes > 0.9 * limit:
-        notify(
-            f"The model takes {model_bytes / 1e9:.1f} GB of the {limit / 1e9:.1f} GB that this "
-            "Mac's GPU can hold, which can be very slow. Use a smaller model or fewer bits."
-        )
+def usable_memory() -> int:
+    """The bytes that MLX can hold here, counting those that it holds already."""
+    if limit := recommended_working_set():
+        return limit
+    free = [*_numbers(_PROC / "meminfo", r"MemAvailable:\s*(\d+) kB", 1024), *_cgroup_room()]
+    if not free:
+        return physical_memory()
+    return max(0, min(free)) + mx.get_active_memory() + mx.get_cache_memory()
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cgroup_room() -> Iterator[int]:
+    """What each control group around this process still allows. Cached files give way."""
+    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):/(.*)$", _read(_PROC / "self/cgroup")):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        # A container mounts its own group as the root, where the path may not exist.
+        for group in (Path(path), *Path(path).parents):
+            folder = _CGROUPS / root / group
+            cached = _numbers(folder / "memory.stat", rf"(?m)^{prefix}(?:in)?active_file (\d+)")
+            used = sum(_numbers(folder / usage_file)) - sum(cached)
+            yield from (limit - used for limit in _numbers(folder / limit_file))
+
+
+def _numbers(path: Path, pattern: str = r"^\d+", unit: int = 1) -> list[int]:
+    return [int(number) * unit for number in re.findall(pattern, _read(path))]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 class WiredMemory:
