@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mlx_mtp import MTPError, load
-from mlx_mtp.checkpoints import hub
+from mlx_mtp.checkpoints import head_download
 from mlx_mtp.checkpoints.catalog import companion_head
 from mlx_mtp.checkpoints.head_files import save_head
 from mlx_mtp.checkpoints.head_norms import with_gains
@@ -104,18 +104,18 @@ def test_named_head_overrides_the_models_own(dense_folder, dense, tmp_path):
     assert not np.allclose(drafts(load(dense_folder, head=other)[0]), drafts(dense[0]))
 
 
-def test_without_a_head_it_runs_at_depth_0_and_says_why_and_where(bare, notices):
+def test_without_a_head_it_runs_and_says_why_and_where(bare, notices):
     model, tokenizer = load(bare)
     assert "this conversion dropped it" in notices() and "train-head" in notices()
     stats = run(model, tokenizer, "hello", 4, depth=3)[-1].stats
-    assert (stats.drafter, stats.drafted, stats.acceptance_rate) == (None, 0, None)
-    assert "Depth 3 needs an MTP head" in notices()
+    assert model.drafter is None and (stats.drafted, stats.acceptance_rate) == (0, None)
+    assert "No MTP head is loaded" in notices()
 
 
 def test_companion_is_found_by_the_models_name(bare, dense, tmp_path, monkeypatch):
     repo = tiny.write_checkpoint(tmp_path / "head", {"model_type": "qwen3_5_mtp"}, SHIFTED)
-    cached = {"mlx-community/Qwen3.5-9B-MTP-4bit": repo}
-    monkeypatch.setattr(hub, "cached_snapshot", lambda name, **_: cached[name])
+    cached = {"mlx-community/Qwen3.5-9B-MTP-4bit": [repo]}
+    monkeypatch.setattr(head_download, "_snapshots", cached.get)
     model, _ = load(bare.rename(tmp_path / "Qwen3.5-9B-MLX-8bit"))
     assert np.array_equal(drafts(model), drafts(dense[0]))
 

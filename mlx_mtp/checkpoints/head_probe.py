@@ -1,0 +1,100 @@
+"""A short test of heads on the model's own text, and the record of what it found."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_mtp.checkpoints.arrays import materialize
+from mlx_mtp.drafters.interface import Drafter, DraftRequest
+from mlx_mtp.errors import notify
+from mlx_mtp.files import atomic_path, cache_dir
+from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.trunk import Trunk
+
+# Both call for long answers, since a model's text after its last token says little.
+_PROMPTS = (
+    "Describe how a lighthouse keeper spent an ordinary day, from dawn to dusk.",
+    "Write a Python class for a library's loans, with methods to lend, renew and return a book.",
+)
+_TOKENS_EACH = 50
+DRAFTS = len(_PROMPTS) * _TOKENS_EACH
+# Under this, a draft does not repay the row that checks it.
+LEAST_USEFUL = 0.2
+_FORMAT_VERSION = 1
+
+
+def acceptance(trunk: Trunk, drafters: Sequence[Drafter], tokenizer: Any) -> list[float]:
+    """For each drafter, the share of first drafts that equal the trunk's likeliest token."""
+    materialize([trunk, *drafters])
+    hits = [_hits(trunk, drafters, _tokens(tokenizer, prompt)) for prompt in _PROMPTS]
+    return [sum(counts) / DRAFTS for counts in zip(*hits, strict=True)]
+
+
+def _hits(trunk: Trunk, drafters: Sequence[Drafter], tokens: list[int]) -> list[int]:
+    """All drafters guess the same text, so that they are compared fairly and share its cost."""
+    cache, hits = trunk.make_cache(), [0] * len(drafters)
+    states = [drafter.start(cache, tokens) for drafter in drafters]
+    batch = Batch.of_prompt(trunk.kernels, cache, len(tokens) - 1)
+    hidden, following = trunk(mx.array(tokens[:-1], mx.uint32), batch), tokens[1:]
+    for _ in range(_TOKENS_EACH):
+        drafts = []
+        for drafter, state in zip(drafters, states, strict=True):
+            state.observe(hidden, following)
+            drafts.append(int(drafter.draft([DraftRequest(state, 1, _likeliest)])[0][0].item()))
+        batch = Batch(trunk.kernels, [cache], [1], undoable=False)
+        hidden = trunk(mx.array(tokens[-1:], mx.uint32), batch)
+        pick = _likeliest(trunk.logits(hidden))
+        mx.eval(pick, cache.arrays())
+        following = [int(pick.item())]
+        tokens += following
+        hits = [count + (draft == tokens[-1]) for count, draft in zip(hits, drafts, strict=True)]
+    return hits
+
+
+def _likeliest(logits: mx.array, _drafts: Sequence[mx.array] = ()) -> mx.array:
+    return mx.argmax(logits, axis=-1)
+
+
+def _tokens(tokenizer: Any, prompt: str) -> list[int]:
+    with suppress(Exception):  # a base model has no template, and a template may raise anything
+        messages = [{"role": "user", "content": prompt}]
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return list(tokenizer.encode(text, add_special_tokens=False))
+    return list(tokenizer.encode(f"{prompt}\n\n"))
+
+
+@dataclass
+class ProbeRecord:
+    """The acceptance of each head tried on one model. `choice` is set once no rival is left."""
+
+    path: Path
+    scores: dict[str, float] = field(default_factory=dict)
+    choice: str | None = None
+
+    @classmethod
+    def read(cls, *identity: object) -> "ProbeRecord":
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        path = cache_dir() / "heads" / f"{key}.json"
+        try:
+            stored = json.loads(path.read_bytes())
+            scores = {head: float(score) for head, score in stored["acceptance"].items()}
+            if stored["version"] == _FORMAT_VERSION and stored["choice"] in (None, *scores):
+                return cls(path, scores, stored["choice"])
+        except OSError:
+            return cls(path)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            pass
+        notify(f"{path} is damaged or from a newer version. Heads will be tried again.")
+        return cls(path)
+
+    def write(self) -> None:
+        stored = {"version": _FORMAT_VERSION, "choice": self.choice, "acceptance": self.scores}
+        # With a read-only cache, each run simply probes for itself.
+        with suppress(OSError), atomic_path(self.path) as partial:
+            partial.write_text(json.dumps(stored))
