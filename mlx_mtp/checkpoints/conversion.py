@@ -18,7 +18,7 @@ from mlx_mtp.checkpoints.gguf_file import Gguf
 from mlx_mtp.checkpoints.head_files import trunk_names
 from mlx_mtp.checkpoints.tensor_writer import Output, Pending, Quantization, write_shards
 from mlx_mtp.checkpoints.tensors import INDEX, read_tensors, weight_files
-from mlx_mtp.errors import MTPError, first_line
+from mlx_mtp.errors import MTPError, first_line, notify
 from mlx_mtp.kernels.reference import ReferenceKernels
 from mlx_mtp.models.families import FAMILIES
 from mlx_mtp.models.trunk import Trunk
@@ -75,7 +75,7 @@ def plan_conversion(
     else:
         config = trunks.read_config(source, name)
         check_convertible(config, name, quantization is not None or dtype is not None)
-    config = trunks._as_mlx_lm_reads(config)
+    config = trunks.as_mlx_lm_reads(config)
     if config["model_type"].endswith("_text"):
         config["model_type"] = FAMILIES[config["model_type"]][0]  # mlx-lm knows only this name
     if isinstance(source, Path) and _is_packed(config):
@@ -92,7 +92,6 @@ def plan_conversion(
                 _, config = quantize_model(stock, config, *quantization)
         conversion = Conversion(name, source, config, _outputs(stock, config, tensors))
         conversion.outline_trunk()
-        stock.load_weights(list(stock.sanitize(conversion.outline()).items()))
     except ValueError as error:
         if isinstance(error, MTPError) and not isinstance(error, WeightsError):
             raise
@@ -100,6 +99,10 @@ def plan_conversion(
             f"Cannot convert {name}: {first_line(error).rstrip('.:')}. "
             "Download it again, or use other settings."
         ) from None
+    try:
+        stock.load_weights(list(stock.sanitize(conversion.outline()).items()))
+    except (ValueError, LookupError) as error:
+        notify(f"This version of mlx-lm will not load the result ({first_line(error)}).")
     return conversion
 
 

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mtp.checkpoints.experts import stack_experts
+from mlx_mtp.checkpoints.formats import to_mlx
 from mlx_mtp.checkpoints.head_norms import with_gains
 from mlx_mtp.checkpoints.tensors import read_header, read_tensors
 from mlx_mtp.errors import MTPError
@@ -23,6 +24,7 @@ from mlx_mtp.models.weights import Weights, WeightsError
 
 SIDE_FILES = ("mtp*.safetensors", "mtp/*.safetensors", "optiq/mtp.safetensors")
 FORMAT, FORMAT_VERSION = "mlx-mtp-head", 1
+# The first that a config has decides: transformers describes Nemotron's head even if there is none.
 _ANNOUNCEMENTS = (
     "mtp_num_hidden_layers",
     "num_nextn_predict_layers",
@@ -55,7 +57,8 @@ def announces_head(config: Mapping[str, Any]) -> bool:
     """Whether the model was published with a head. Conversions often drop it and still say so."""
     settings = {**config, **(config.get("text_config") or {})}
     family = _family(config)
-    return any(map(settings.get, _ANNOUNCEMENTS)) or bool(family and family.always_has_head)
+    said = (settings[key] for key in _ANNOUNCEMENTS if key in settings)
+    return bool(next(said, family and family.always_has_head))
 
 
 def head_names(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
@@ -115,20 +118,20 @@ def find_in(paths: list[Path]) -> HeadFiles | None:
     return None
 
 
-def build_head(
-    trunk: Trunk, tensors: dict[str, mx.array], norms: str, quantize_to: int = _BITS
-) -> MTPHead:
-    """A lazy head from tensors under any prefix, by the family's names or ours.
-
-    Plain matrices are quantized: drafts need no more.
-    """
+def head_tensors(trunk: Trunk, tensors: dict[str, mx.array], norms: str) -> dict[str, mx.array]:
+    """The head among `tensors`, as `MTPHead` reads it: our names, stacked experts, and gains."""
     names = _renamed(_layouts(type(trunk)), tensors)
     if not names:
         raise WeightsError(f"the tensor {trunk.head_layout.marker} is missing")
-    tensors = stack_experts({new: tensors[old] for old, new in names.items()})
-    if trunk.zero_centred_norms or norms != "auto":
-        tensors = with_gains(tensors, norms)
-    weights = Weights(tensors, trunk.kernels, trunk.dtype, quantize_to)
+    own = stack_experts(to_mlx({new: tensors[old] for old, new in names.items()}))
+    return with_gains(own, norms) if trunk.zero_centred_norms or norms != "auto" else own
+
+
+def build_head(
+    trunk: Trunk, tensors: dict[str, mx.array], norms: str, quantize_to: int = _BITS
+) -> MTPHead:
+    """A lazy head of any family. Plain matrices are quantized: drafts need no more."""
+    weights = Weights(head_tensors(trunk, tensors, norms), trunk.kernels, trunk.dtype, quantize_to)
     head = MTPHead(trunk, weights)
     weights.check_all_taken()
     return head
@@ -139,7 +142,9 @@ def read_head(trunk: Trunk, files: HeadFiles, norms: str) -> MTPHead:
         if files.metadata.get("version") != str(FORMAT_VERSION):
             raise MTPError(f"{files.main} was written by a newer mlx-mtp. Upgrade to read it.")
         norms = "shifted" if norms == "auto" else norms
-    return build_head(trunk, files.tensors(), norms)
+    head = build_head(trunk, files.tensors(), norms)
+    head.stored_tensors = lambda: head_tensors(trunk, files.tensors(), norms)
+    return head
 
 
 def fingerprint(final_norm: Norm) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_mtp.checkpoints.adapters import apply_adapter
+from mlx_mtp.checkpoints.assistant import is_assistant
 from mlx_mtp.checkpoints.experts import stack_experts
 from mlx_mtp.checkpoints.formats import format_of, to_mlx
 from mlx_mtp.checkpoints.head_files import trunk_names
+from mlx_mtp.checkpoints.stock import check_stock, is_stock
 from mlx_mtp.checkpoints.tensors import read_json, read_tensors, weight_files
 from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.kernels.interface import Kernels
@@ -44,12 +46,12 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 def check_supported(config: dict[str, Any], name: str) -> None:
     kind = str(config.get("model_type"))
-    if kind not in FAMILIES and kind != "qwen3_5_mtp":
-        raise MTPError(
-            f"{name} is a {kind!r} model, which mlx-mtp does not run. "
-            "Use Qwen3.5, 3.6 or 3.8, or a Llama, Mistral, Qwen2 or Qwen3 model."
-        )
-    format_of(config, name)
+    if is_assistant(config):
+        raise MTPError(f"{name} is Gemma 4's assistant, not a model. Pass it as --head instead.")
+    if is_stock(config) and kind != "qwen3_5_mtp":
+        check_stock(config, name)
+    else:
+        format_of(config, name)
 
 
 def stock_model(config: dict[str, Any], name: str) -> tuple[type[Trunk], Any]:
@@ -57,7 +59,7 @@ def stock_model(config: dict[str, Any], name: str) -> tuple[type[Trunk], Any]:
     module_name, family = FAMILIES[config["model_type"]]
     module = importlib.import_module(f"mlx_lm.models.{module_name}")
     try:
-        return family, module.Model(module.ModelArgs.from_dict(_as_mlx_lm_reads(config)))
+        return family, module.Model(module.ModelArgs.from_dict(as_mlx_lm_reads(config)))
     except (TypeError, ValueError, LookupError, ArithmeticError, AssertionError) as error:
         raise MTPError(
             f"The config.json of {name} is not usable ({first_line(error)}). Download it again."
@@ -101,7 +103,7 @@ def build_trunk(
     return trunk
 
 
-def _as_mlx_lm_reads(config: dict[str, Any]) -> dict[str, Any]:
+def as_mlx_lm_reads(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 tags infinities, and nests RoPE settings that mlx-lm mostly reads flat."""
     config = json.loads(json.dumps(config), object_hook=_untagged)
     nested = config.get("rope_parameters")

@@ -1,7 +1,7 @@
 """The table of families: a config's `model_type`, mlx-lm's module for it, and our trunk."""
 
-from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.deepseek_v3 import DeepseekV3
+from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.glm import Glm4Moe, Glm4MoeLite
 from mlx_mtp.models.llama import Llama
 from mlx_mtp.models.mimo import MiMo

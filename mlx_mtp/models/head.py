@@ -1,5 +1,7 @@
 """The MTP head: one layer that guesses token i+2 from the trunk's state at i and token i+1."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from mlx_mtp.cache.stack import Cache
@@ -16,10 +18,13 @@ class MTPHead:
         size, eps = trunk.hidden_size, trunk.eps
         self.pre_fc_norm_embedding = weights.norm("pre_fc_norm_embedding", size, eps)
         self.pre_fc_norm_hidden = weights.norm("pre_fc_norm_hidden", size, eps)
+        self.hidden_first = trunk.head_layout.hidden_first
         self.fc = weights.kernels.pack(weights.matrix("fc", (size, 2 * size)))
         self.layers = trunk.make_head_layers(weights["layers"])
         self.norm = weights.norm("norm", size, eps)
         self.vocabulary = _draft_vocabulary(trunk, weights)
+        # Reads the head's tensors again, for training: holding them would double its memory.
+        self.stored_tensors: Callable[[], dict[str, mx.array]] | None = None
 
     def make_cache(self) -> Cache:
         return make_cache(self.layers)
@@ -31,7 +36,7 @@ class MTPHead:
             kernels.rms_norm(embeddings, self.pre_fc_norm_embedding),
             kernels.rms_norm(hidden, self.pre_fc_norm_hidden),
         ]
-        x = kernels.matmul(mx.concatenate(pair, axis=-1), self.fc)
+        x = kernels.matmul(mx.concatenate(pair[::-1] if self.hidden_first else pair, -1), self.fc)
         return run_layers(self.layers, self.norm, x, batch)
 
 

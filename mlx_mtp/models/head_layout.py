@@ -14,6 +14,8 @@ class HeadLayout:
     """
 
     renames: Mapping[str, str] = field(default_factory=lambda: {EMBEDDING_NORM: EMBEDDING_NORM})
+    # Whether `fc` takes the hidden state before the embedding.
+    hidden_first: bool = False
 
     @property
     def marker(self) -> str:
@@ -37,6 +39,9 @@ EXTRA_LAYER = HeadLayout(
         "shared_head.norm.": "norm.",
         "shared_head.head.": "",
         "embed_tokens.": "",
+        # As mlx-vlm's head repos have them.
+        "shared_head_norm.": "norm.",
+        "mtp_block.": "layers.0.",
         "": "layers.0.",
     }
 )

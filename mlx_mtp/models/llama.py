@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from mlx_lm.models.rope_utils import initialize_rope
-
-from mlx_mtp.kernels.operands import AttentionSpec, Rope
-from mlx_mtp.models.layers import MLP, Attention, DecoderLayer, Layer
+from mlx_mtp.kernels.operands import AttentionSpec
+from mlx_mtp.models.layers import MLP, Attention, DecoderLayer, Layer, make_rope
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import Weights, WeightsError
 
@@ -17,10 +15,7 @@ class Llama(Trunk):
         self.head_dim = (
             getattr(args, "head_dim", None) or args.hidden_size // args.num_attention_heads
         )
-        rotate = initialize_rope(
-            self.head_dim, args.rope_theta, False, args.rope_scaling, args.max_position_embeddings
-        )
-        self.rope = Rope(rotate, self.head_dim)
+        self.rope = make_rope(args, self.head_dim)
         super().__init__(args, weights)
 
     def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
@@ -46,6 +41,7 @@ class Llama(Trunk):
             window=window,
         )
         bias = getattr(args, "attention_bias", False)
-        attention = Attention(self_attn, size, spec, bias or args.model_type == "qwen2", bias)
+        qkv_bias = bias or args.model_type in ("qwen2", "mimo")
+        attention = Attention(self_attn, size, spec, qkv_bias, bias)
         mlp = MLP(weights["mlp"], size, args.intermediate_size, getattr(args, "mlp_bias", False))
         return DecoderLayer(weights, size, eps, attention, mlp)

@@ -1,4 +1,6 @@
-"""A mixture of experts with one gated shared expert."""
+"""Mixtures of experts: Qwen's, routed by softmax, and DeepSeek's, routed by sigmoid scores."""
+
+from typing import Any
 
 import mlx.core as mx
 
@@ -8,7 +10,24 @@ from mlx_mtp.models.layers import MLP, Projection
 from mlx_mtp.models.weights import Weights
 
 
+class Experts:
+    def __init__(self, weights: Weights, count: int, hidden_size: int, width: int) -> None:
+        self.gate_up_proj = Projection(
+            weights.kernels,
+            weights.matrix("gate_proj", (count, width, hidden_size)),
+            weights.matrix("up_proj", (count, width, hidden_size)),
+        )
+        down_proj = weights.matrix("down_proj", (count, hidden_size, width))
+        self.down_proj = weights.kernels.pack(down_proj)
+
+    def __call__(self, kernels: Kernels, x: mx.array, ids: mx.array) -> mx.array:
+        inner = self.gate_up_proj.gather_swiglu(kernels, x[:, None], ids)
+        return kernels.gather_matmul(inner, self.down_proj, ids)
+
+
 class SparseMoe:
+    """Softmax routing, and one gated shared expert."""
+
     def __init__(
         self,
         weights: Weights,
@@ -20,28 +39,77 @@ class SparseMoe:
         shared_width: int,
         normalize: bool,
     ) -> None:
-        kernels, switch_mlp = weights.kernels, weights["switch_mlp"]
         self.active = active
         self.normalize = normalize
         self.gates = Projection(
-            kernels,
+            weights.kernels,
             weights.matrix("gate", (experts, hidden_size)),
             weights.matrix("shared_expert_gate", (1, hidden_size)),
         )
-        self.gate_up_proj = Projection(
-            kernels,
-            switch_mlp.matrix("gate_proj", (experts, width, hidden_size)),
-            switch_mlp.matrix("up_proj", (experts, width, hidden_size)),
-        )
-        self.down_proj = kernels.pack(switch_mlp.matrix("down_proj", (experts, hidden_size, width)))
+        self.experts = Experts(weights["switch_mlp"], experts, hidden_size, width)
         self.shared_expert = MLP(weights["shared_expert"], hidden_size, shared_width)
 
     def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array:
         normed = kernels.rms_norm(x, norm)
         gates = self.gates(kernels, normed, None)
         ids, weights = kernels.route(gates[:, :-1], self.active, self.normalize)
-        inner = self.gate_up_proj.gather_swiglu(kernels, normed[:, None], ids)
-        outputs = kernels.gather_matmul(inner, self.down_proj, ids)
+        outputs = self.experts(kernels, normed, ids)
         shared = self.shared_expert.gate_up_proj(kernels, normed, None, swiglu=True)
         shared = kernels.matmul(shared, self.shared_expert.down_proj)
         return kernels.mix_experts(outputs, weights, shared, gates[:, -1:], x)
+
+
+class SigmoidRouter:
+    """A bias for each expert sways which are chosen, but not their weights."""
+
+    def __init__(self, weights: Weights, args: Any) -> None:
+        count = args.n_routed_experts
+        self.args = args
+        gate = weights.matrix("gate", (count, args.hidden_size), as_is=True)
+        self.gate = weights.kernels.pack(gate)
+        self.bias = weights.tensor("gate.e_score_correction_bias", (count,)).astype(mx.float32)
+
+    def __call__(self, kernels: Kernels, x: mx.array) -> tuple[mx.array, mx.array]:
+        """The ids and weights, each [rows, count], of each row's experts."""
+        args, count = self.args, self.args.num_experts_per_tok
+        scores = mx.sigmoid(kernels.matmul(x, self.gate, dtype=mx.float32))
+        ids, _ = kernels.route(self._in_best_groups(scores + self.bias), count, True)
+        weights = mx.take_along_axis(scores, ids, axis=-1)
+        if args.norm_topk_prob and count > 1:
+            # A softmax of logarithms divides by the sum, and this one adds in a fixed order.
+            order, weights = kernels.route(mx.log(weights + 1e-20), count, True)
+            ids = mx.take_along_axis(ids, order, axis=-1)
+        return ids, (weights * args.routed_scaling_factor).astype(x.dtype)
+
+    def _in_best_groups(self, scores: mx.array) -> mx.array:
+        """A group of experts is worth its two best scores. Those of the lesser groups become 0."""
+        groups, kept = self.args.n_group, self.args.topk_group
+        if groups == kept:
+            return scores
+        grouped = scores.reshape(len(scores), groups, -1)
+        ranked = mx.sort(grouped, axis=-1)
+        lesser = mx.argsort(ranked[..., -1:] + ranked[..., -2:-1], axis=1)[:, :-kept]
+        return mx.put_along_axis(grouped, lesser, mx.array(0.0), axis=1).flatten(1)
+
+
+class SigmoidMoe:
+    def __init__(self, weights: Weights, args: Any) -> None:
+        size, width = args.hidden_size, args.moe_intermediate_size
+        self.router = SigmoidRouter(weights, args)
+        self.experts = Experts(weights["switch_mlp"], args.n_routed_experts, size, width)
+        self.shared = None
+        if args.n_shared_experts:
+            self.shared = MLP(weights["shared_experts"], size, width * args.n_shared_experts)
+
+    def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array:
+        normed = kernels.rms_norm(x, norm)
+        ids, weights = self.router(kernels, normed)
+        if self.shared is not None:
+            x = self.shared(kernels, x, norm)
+        return mix(kernels, self.experts(kernels, normed, ids), weights, x)
+
+
+def mix(kernels: Kernels, outputs: mx.array, weights: mx.array, residual: mx.array) -> mx.array:
+    """`residual + sum(weights * outputs)`, with nothing in the gated expert's place."""
+    nothing = mx.zeros_like(residual)
+    return kernels.mix_experts(outputs, weights, nothing, nothing[:, :1], residual)

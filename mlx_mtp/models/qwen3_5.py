@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import mlx.core as mx
-from mlx_lm.models.rope_utils import initialize_rope
 
 from mlx_mtp.cache.recurrent import RecurrentCache
-from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, Norm, Rope
+from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, Matrix, Norm
 from mlx_mtp.models.batch import Batch, join
 from mlx_mtp.models.layers import (
     MLP,
@@ -17,6 +16,7 @@ from mlx_mtp.models.layers import (
     Layer,
     Mixer,
     Projection,
+    make_rope,
 )
 from mlx_mtp.models.moe import SparseMoe
 from mlx_mtp.models.trunk import Trunk
@@ -24,7 +24,7 @@ from mlx_mtp.models.weights import Weights
 
 
 class GatedDeltaNet:
-    def __init__(self, weights: Weights, args: Any) -> None:
+    def __init__(self, weights: Weights, args: Any, projections: Sequence[Matrix]) -> None:
         size, heads = args.hidden_size, args.linear_num_value_heads
         value_width = heads * args.linear_value_head_dim
         channels = 2 * args.linear_num_key_heads * args.linear_key_head_dim + value_width
@@ -40,13 +40,7 @@ class GatedDeltaNet:
             dt_bias=weights.floats("dt_bias", (heads,)),
             norm=weights.norm("norm", args.linear_value_head_dim, args.rms_norm_eps),
         )
-        self.in_proj = Projection(
-            weights.kernels,
-            weights.matrix("in_proj_qkv", (channels, size)),
-            weights.matrix("in_proj_z", (value_width, size)),
-            weights.matrix("in_proj_b", (heads, size)),
-            weights.matrix("in_proj_a", (heads, size)),
-        )
+        self.in_proj = Projection(weights.kernels, *projections)
         self.out_proj = weights.kernels.pack(weights.matrix("out_proj", (size, value_width)))
 
     def make_cache(self) -> RecurrentCache:
@@ -70,28 +64,40 @@ class Qwen35(Trunk):
     }
 
     def __init__(self, args: Any, weights: Weights) -> None:
-        dims = int(args.head_dim * args.partial_rotary_factor)
-        rotate = initialize_rope(
-            dims, args.rope_theta, False, args.rope_scaling, args.max_position_embeddings
-        )
-        self.rope = Rope(rotate, dims)
-        super().__init__(args, weights["language_model"])
+        self.rope = make_rope(args, int(args.head_dim * args.partial_rotary_factor))
+        is_nested = any(name.startswith("language_model.") for name in weights.tensors)
+        super().__init__(args, weights["language_model"] if is_nested else weights)
+
+    def is_sparse(self, index: int) -> bool:
+        return self.args.num_experts > 0
+
+    def delta_projections(self, weights: Weights) -> list[Matrix]:
+        """The matrices whose outputs, in order, are a row of `DeltaSpec`'s input."""
+        args, heads = self.args, self.args.linear_num_value_heads
+        keys = args.linear_num_key_heads * args.linear_key_head_dim
+        values = heads * args.linear_value_head_dim
+        widths = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+        return [weights.matrix(f"in_proj_{k}", (n, self.hidden_size)) for k, n in widths.items()]
 
     def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
         args = self.args
         mixer: Mixer
         if (index + 1) % args.full_attention_interval:
-            mixer = GatedDeltaNet(weights["linear_attn"], args)
+            linear_attn = weights["linear_attn"]
+            mixer = GatedDeltaNet(linear_attn, args, self.delta_projections(linear_attn))
         else:
             mixer = self._attention(weights["self_attn"])
-        mlp = self._mlp(weights["mlp"], sparse=args.num_experts > 0)
+        mlp = self._mlp(weights["mlp"], self.is_sparse(index), args.intermediate_size)
         return DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, mixer, mlp)
 
     def make_head_layers(self, weights: Weights) -> list[Layer]:
         args, weights = self.args, weights[0]
         # Qwen's own head copies the trunk's MoE, while `train-head` always makes a dense one.
         sparse = args.num_experts > 0 and weights.shape("mlp.gate.weight") is not None
-        attention, mlp = self._attention(weights["self_attn"]), self._mlp(weights["mlp"], sparse)
+        active_width = args.num_experts_per_tok * args.moe_intermediate_size
+        width = active_width if args.num_experts else args.intermediate_size
+        attention = self._attention(weights["self_attn"])
+        mlp = self._mlp(weights["mlp"], sparse, width)
         return [DecoderLayer(weights, args.hidden_size, args.rms_norm_eps, attention, mlp)]
 
     def _attention(self, weights: Weights) -> Attention:
@@ -108,12 +114,10 @@ class Qwen35(Trunk):
         )
         return Attention(weights, args.hidden_size, spec, args.attention_bias, args.attention_bias)
 
-    def _mlp(self, weights: Weights, sparse: bool) -> FeedForward:
+    def _mlp(self, weights: Weights, sparse: bool, dense_width: int) -> FeedForward:
         args = self.args
         if not sparse:
-            active_width = args.num_experts_per_tok * args.moe_intermediate_size
-            width = active_width if args.num_experts else args.intermediate_size
-            return MLP(weights, args.hidden_size, width)
+            return MLP(weights, args.hidden_size, dense_width)
         return SparseMoe(
             weights,
             args.hidden_size,

@@ -20,13 +20,17 @@ class Trunk(ABC):
 
     # False when a layer runs a stock op whose bits may change with the rows in its pass.
     row_invariant: ClassVar[bool] = True
+    # False when the cache cannot undo a rejected draft.
+    can_draft = True
     # Whether the family's original files store a norm's gain minus 1.
     zero_centred_norms: ClassVar[bool] = False
     # The publisher's sampling settings, with thinking on (True) and off (False).
     published_sampling: ClassVar[Mapping[bool, Mapping[str, float]]] = {}
     head_layout: ClassVar[HeadLayout] = OWN_LAYOUT
-    # True when every release has a head, although no config says so.
+    # True when the family is published with a head, although no config says so.
     always_has_head: ClassVar[bool] = False
+    # `train-head` follows a head only through the kernels' own attention.
+    can_train_head: ClassVar[bool] = True
     # The names of tensors and settings in mlx-lm's model.
     body_name: ClassVar[str] = "model"
     embedding_name: ClassVar[str] = "embed_tokens"

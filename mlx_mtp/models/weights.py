@@ -14,6 +14,9 @@ _AFFINE_GROUPS = (128, 64, 32)
 # Formats with no biases are told apart by (bits, group size).
 _FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 
+# The largest value that an NVFP4 code and its group's scale can make together.
+NVFP4_RANGE = 6 * 448
+
 
 class WeightsError(MTPError):
     """The tensors do not fit the model. The loader adds which file, and what to do."""
@@ -63,15 +66,20 @@ class Weights:
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.floats(f"{name}.weight", (size,)), eps)
 
-    def matrix(self, name: str, shape: tuple[int, ...], has_bias: bool = False) -> Matrix:
-        """A matrix of logical `shape`. Its quantization is read from its own tensors."""
+    def matrix(
+        self, name: str, shape: tuple[int, ...], has_bias: bool = False, as_is: bool = False
+    ) -> Matrix:
+        """A matrix of logical `shape`. Its quantization is read from its own tensors.
+
+        `as_is` exempts it from `quantize_to`.
+        """
         scope = self[name]
         bias = scope.floats("bias", shape[-2:-1]) if has_bias else None
         if scope.shape("scales") is not None:
             return scope._quantized(shape, bias)
         weight = scope.floats("weight", shape)
         group = next((size for size in (64, 32) if shape[-1] % size == 0), None)
-        if self.quantize_to and group:
+        if self.quantize_to and group and not as_is:
             codes, scales, biases = mx.quantize(weight, group, self.quantize_to)
             return Matrix(codes, scales, biases, self.quantize_to, group, bias=bias)
         return Matrix(weight, bias=bias)
@@ -95,7 +103,11 @@ class Weights:
         take = self.floats if is_affine else self.tensor
         scales = take("scales", (*outer, inputs // group))
         biases = take("biases", scales.shape) if is_affine else None
-        return Matrix(codes, scales, biases, bits, group, mode, bias)
+        gain = None
+        if mode == "nvfp4" and self.shape("global_scale") is not None:
+            tensor_scale = self.tensor("global_scale", shape[:-2]).astype(mx.float32)
+            gain = mx.broadcast_to(tensor_scale[..., None] / NVFP4_RANGE, outer)
+        return Matrix(codes, scales, biases, bits, group, mode, bias, gain)
 
     def check_all_taken(self) -> None:
         if self.tensors:

@@ -1,0 +1,49 @@
+"""DeepSeek-V3, R1 and V3.2: latent attention, and experts routed by sigmoid scores."""
+
+from typing import Any, ClassVar
+
+from mlx_mtp.models.head_layout import EXTRA_LAYER
+from mlx_mtp.models.latent_attention import LatentAttention, Picks
+from mlx_mtp.models.layers import MLP, DecoderLayer, FeedForward, Layer, Mixer
+from mlx_mtp.models.moe import SigmoidMoe
+from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.models.weights import Weights, WeightsError
+
+
+class DeepseekV3(Trunk):
+    row_invariant: ClassVar[bool] = False
+    can_train_head: ClassVar[bool] = False
+    head_layout = EXTRA_LAYER
+
+    def __init__(self, args: Any, weights: Weights) -> None:
+        self._picks: Picks | None = [] if hasattr(args, "index_topk") else None
+        super().__init__(args, weights)
+
+    def make_layer(self, weights: Weights, index: int) -> Layer:
+        args = self.args
+        every = getattr(args, "moe_layer_freq", 1)
+        sparse = args.n_routed_experts and index >= args.first_k_dense_replace and not index % every
+        return self._layer(weights, bool(sparse), is_first=index == 0)
+
+    def make_head_layers(self, weights: Weights) -> list[Layer]:
+        sparse = weights.shape("0.mlp.gate.weight") is not None
+        return [self._layer(weights[0], sparse, is_first=True)]
+
+    @property
+    def latent_eps(self) -> float:
+        return 1e-6
+
+    def make_attention(self, weights: Weights, is_first: bool) -> Mixer:
+        attention = LatentAttention(weights, self.args, self.latent_eps, self._picks)
+        if is_first and self._picks is not None and attention.indexer is None:
+            raise WeightsError(f"the tensor {weights.prefix}indexer.wk.weight is missing")
+        return attention
+
+    def _layer(self, weights: Weights, sparse: bool, is_first: bool) -> Layer:
+        mlp: FeedForward
+        if sparse:
+            mlp = SigmoidMoe(weights["mlp"], self.args)
+        else:
+            mlp = MLP(weights["mlp"], self.hidden_size, self.args.intermediate_size)
+        attention = self.make_attention(weights["self_attn"], is_first)
+        return DecoderLayer(weights, self.hidden_size, self.eps, attention, mlp)

@@ -1,0 +1,40 @@
+"""GLM-4.5 and later, which have DeepSeek-V3's experts and head. GLM-5 is DeepSeek-V3.2's design."""
+
+from typing import Any
+
+from mlx_mtp.kernels.operands import AttentionSpec
+from mlx_mtp.models.deepseek_v3 import DeepseekV3
+from mlx_mtp.models.layers import Attention, Mixer, make_rope
+from mlx_mtp.models.weights import Weights
+
+
+class Glm4Moe(DeepseekV3):
+    """GLM-4.5 to 4.7, whose attention is the ordinary kind."""
+
+    row_invariant = True
+    can_train_head = True
+
+    def __init__(self, args: Any, weights: Weights) -> None:
+        self.rope = make_rope(args, int(args.head_dim * args.partial_rotary_factor))
+        super().__init__(args, weights)
+
+    def make_attention(self, weights: Weights, is_first: bool) -> Mixer:
+        args = self.args
+        spec = AttentionSpec(
+            heads=args.num_attention_heads,
+            kv_heads=args.num_key_value_heads,
+            head_dim=args.head_dim,
+            scale=args.head_dim**-0.5,
+            rope=self.rope,
+            q_norm=weights.norm("q_norm", args.head_dim, self.eps) if args.use_qk_norm else None,
+            k_norm=weights.norm("k_norm", args.head_dim, self.eps) if args.use_qk_norm else None,
+        )
+        return Attention(weights, self.hidden_size, spec, qkv_bias=args.attention_bias)
+
+
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash."""
+
+    @property
+    def latent_eps(self) -> float:
+        return self.eps

@@ -1,0 +1,183 @@
+"""Multi-head latent attention, and the indexer that makes it sparse. DeepSeek and GLM share them.
+
+Keys and values are never expanded: each query is mapped into the cached latent's space, and its
+result back out. That space is wider than our attention kernels take, so stock MLX attends.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mlx_mtp.cache.latent import LatentCache
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.kernels.operands import Norm
+from mlx_mtp.models.batch import Batch, join
+from mlx_mtp.models.layers import Projection
+from mlx_mtp.models.weights import Weights
+
+# A prompt chunk's rows attend a few at a time, so that no temporary has more values than this.
+_MOST_VALUES = 2**26
+
+# For each sequence of a pass, the positions that each row attends to, or None for all of them.
+Picks = list[mx.array | None]
+
+
+class LatentAttention:
+    """`picks` is shared by a stack of layers: one without an indexer uses the last one's."""
+
+    def __init__(self, weights: Weights, args: Any, eps: float, picks: Picks | None) -> None:
+        kernels, size, bias = weights.kernels, args.hidden_size, args.attention_bias
+        self.dtype, self.heads, self.picks = weights.dtype, args.num_attention_heads, picks
+        self.rank, self.plain_dim = args.kv_lora_rank, args.qk_nope_head_dim
+        self.key_dim = self.rank + args.qk_rope_head_dim
+        query_dim = self.plain_dim + args.qk_rope_head_dim
+        self.scale = query_dim**-0.5 * _yarn_gain(args.rope_scaling or {})
+        self.rotate = _rope(args, interleaved=True)
+
+        self.q_norm = None
+        if args.q_lora_rank is None:
+            first = weights.matrix("q_proj", (self.heads * query_dim, size))
+        else:
+            first = weights.matrix("q_a_proj", (args.q_lora_rank, size), bias)
+            self.q_norm = weights.norm("q_a_layernorm", args.q_lora_rank, eps)
+            q_b_proj = weights.matrix("q_b_proj", (self.heads * query_dim, args.q_lora_rank))
+            self.q_b_proj = kernels.pack(q_b_proj)
+        kv_a_proj = weights.matrix("kv_a_proj_with_mqa", (self.key_dim, size), bias)
+        self.in_proj = Projection(kernels, first, kv_a_proj)
+        self.kv_norm = weights.norm("kv_a_layernorm", self.rank, eps)
+
+        _absorb(weights, args)
+        into, out_of = (self.rank, self.plain_dim), (args.v_head_dim, self.rank)
+        self.embed_q = kernels.pack(weights.matrix("embed_q", (self.heads, *into)))
+        self.unembed_out = kernels.pack(weights.matrix("unembed_out", (self.heads, *out_of)))
+        o_proj = weights.matrix("o_proj", (size, self.heads * args.v_head_dim), bias)
+        self.o_proj = kernels.pack(o_proj)
+        has_indexer = picks is not None and weights.shape("indexer.wk.weight") is not None
+        self.indexer = Indexer(weights["indexer"], args) if has_indexer else None
+
+    def make_cache(self) -> LatentCache:
+        return LatentCache(self.key_dim + (self.indexer.dim if self.indexer else 0), self.dtype)
+
+    def __call__(self, x: mx.array, norm: Norm, batch: Batch, caches: Sequence[Any]) -> mx.array:
+        kernels, normed = batch.kernels, batch.kernels.rms_norm(x, norm)
+        edges = [-self.key_dim, self.rank - self.key_dim]
+        q, latent, placed_key = mx.split(self.in_proj(kernels, normed, None), edges, axis=-1)
+        narrow_q = q
+        if self.q_norm is not None:
+            narrow_q = kernels.rms_norm(q, self.q_norm)
+            q = kernels.matmul(narrow_q, self.q_b_proj)
+        plain_q, placed_q = mx.split(q.reshape(len(x), self.heads, -1), [self.plain_dim], axis=-1)
+        each_head = mx.broadcast_to(mx.arange(self.heads, dtype=mx.uint32), (len(x), self.heads))
+        queries = [
+            kernels.gather_matmul(plain_q, self.embed_q, each_head),
+            _rotated(self.rotate, placed_q, batch, caches),
+        ]
+        new_rows = [
+            kernels.rms_norm(latent, self.kv_norm),
+            _rotated(self.rotate, placed_key[:, None], batch, caches)[:, 0],
+        ]
+        if self.indexer is not None:
+            *asking, index_key = self.indexer.project(kernels, normed, narrow_q, batch, caches)
+            new_rows.append(index_key)
+        added = batch.split(join(new_rows, axis=-1))
+        pasts = [cache.append(rows) for cache, rows in zip(caches, added, strict=True)]
+        if self.indexer is not None and self.picks is not None:
+            self.picks[:] = map(self.indexer.pick, *map(batch.split, asking), pasts)
+
+        own_queries = batch.split(join(queries, axis=-1) * self.scale)
+        y = join(list(map(self._attend, own_queries, pasts, self.picks or [None] * len(pasts))))
+        y = kernels.gather_matmul(y, self.unembed_out, each_head)
+        return kernels.matmul(y.flatten(1), self.o_proj, residual=x)
+
+    def _attend(self, q: mx.array, past: mx.array, picks: mx.array | None) -> mx.array:
+        """`q` is [rows, heads, key_dim], for the last rows of `past`."""
+        per_row = self.heads * len(past) if picks is None else self.key_dim * picks.shape[-1]
+        outputs = []
+        for rows, own in _blocks(len(q), len(past), per_row):
+            if picks is None:
+                seen, keys = mx.arange(len(past)), past[:, : self.key_dim]
+            else:
+                seen, keys = picks[rows, None], past[:, : self.key_dim][picks[rows]]
+            scores = mx.where(seen <= own[..., None], q[rows] @ keys.swapaxes(-1, -2), -mx.inf)
+            outputs.append(mx.softmax(scores, axis=-1, precise=True) @ keys[..., : self.rank])
+        return join(outputs)
+
+
+class Indexer:
+    """A small attention whose scores choose the positions that the real one looks at."""
+
+    def __init__(self, weights: Weights, args: Any) -> None:
+        self.heads, self.dim, self.count = args.index_n_heads, args.index_head_dim, args.index_topk
+        self.rotate = _rope(args, args.indexer_rope_interleave)
+        wq_b = weights.matrix("wq_b", (self.heads * self.dim, args.q_lora_rank))
+        self.wq_b = weights.kernels.pack(wq_b)
+        self.in_proj = Projection(
+            weights.kernels,
+            weights.matrix("wk", (self.dim, args.hidden_size)),
+            weights.matrix("weights_proj", (self.heads, args.hidden_size)),
+        )
+        self.k_norm = [weights.floats(f"k_norm.{name}", (self.dim,)) for name in ("weight", "bias")]
+
+    def project(
+        self, kernels: Kernels, x: mx.array, narrow_q: mx.array, batch: Batch, caches: Sequence[Any]
+    ) -> tuple[mx.array, mx.array, mx.array]:
+        """Each row's queries, the weight of each of its heads, and its key."""
+        key, head_weights = mx.split(self.in_proj(kernels, x, None), [self.dim], axis=-1)
+        key = mx.fast.layer_norm(key, self.k_norm[0], self.k_norm[1], 1e-6)
+        q = kernels.matmul(narrow_q, self.wq_b).reshape(len(x), self.heads, self.dim)
+        q, key = (_rotated(self.rotate, part, batch, caches) for part in (q, key[:, None]))
+        return q, head_weights, key[:, 0]
+
+    def pick(self, q: mx.array, head_weights: mx.array, past: mx.array) -> mx.array | None:
+        if len(past) <= self.count:
+            return None
+        picks = []
+        for rows, own in _blocks(len(q), len(past), self.heads * len(past)):
+            scores = mx.maximum(q[rows] @ past[:, -self.dim :].T, 0)
+            scores = (head_weights[rows, None].astype(mx.float32) @ scores)[:, 0]
+            scores = mx.where(mx.arange(len(past)) <= own, scores, -mx.inf)
+            # A stable sort settles ties the same way in any pass. The copy frees the rest of it.
+            picks.append(mx.contiguous(mx.argsort(-scores, axis=-1)[:, : self.count]))
+        return join(picks)
+
+
+def _blocks(rows: int, length: int, values_per_row: int) -> Iterator[tuple[slice, mx.array]]:
+    """The last `rows` of `length` positions, a block at a time, with its positions as a column."""
+    step = max(_MOST_VALUES // values_per_row, 1)
+    for first in range(0, rows, step):
+        last = min(first + step, rows)
+        yield slice(first, last), mx.arange(length - rows + first, length - rows + last)[:, None]
+
+
+def _rope(args: Any, interleaved: bool) -> Any:
+    dims, longest = args.qk_rope_head_dim, args.max_position_embeddings
+    return initialize_rope(dims, args.rope_theta, interleaved, args.rope_scaling, longest)
+
+
+def _rotated(rotate: Any, x: mx.array, batch: Batch, caches: Sequence[Any]) -> mx.array:
+    """`x`, [rows, heads, width], at the positions that follow each sequence's cache."""
+    parts = [
+        rotate(rows.swapaxes(0, 1)[None], offset=cache.length)[0].swapaxes(0, 1)
+        for rows, cache in zip(batch.split(x), caches, strict=True)
+    ]
+    return join(parts)
+
+
+def _yarn_gain(scaling: dict[str, Any]) -> float:
+    stretch = math.log(max(scaling.get("factor", 1), 1))
+    return (1 + 0.1 * scaling.get("mscale_all_dim", 0) * stretch) ** 2
+
+
+def _absorb(weights: Weights, args: Any) -> None:
+    """Split a head's `kv_b_proj` by attention head, as mlx-lm does for a trunk's."""
+    if weights.shape("kv_b_proj.weight") is None:
+        return
+    heads, plain_dim, rank = args.num_attention_heads, args.qk_nope_head_dim, args.kv_lora_rank
+    matrix = weights.matrix("kv_b_proj", (heads * (plain_dim + args.v_head_dim), rank), as_is=True)
+    by_head = matrix.rows(mx.arange(matrix.outputs)).reshape(heads, -1, rank)
+    for_keys, for_values = mx.split(by_head, [plain_dim], axis=1)
+    weights.tensors[f"{weights.prefix}embed_q.weight"] = mx.contiguous(for_keys.swapaxes(1, 2))
+    weights.tensors[f"{weights.prefix}unembed_out.weight"] = mx.contiguous(for_values)

@@ -1,0 +1,17 @@
+"""MiMo-7B: a Qwen2 trunk, and a head that puts the hidden state before the embedding."""
+
+from mlx_mtp.models.head_layout import EMBEDDING_NORM, HeadLayout
+from mlx_mtp.models.llama import Llama
+
+
+class MiMo(Llama):
+    head_layout = HeadLayout(
+        {
+            "token_layernorm.": EMBEDDING_NORM,
+            "hidden_layernorm.": "pre_fc_norm_hidden.",
+            "input_proj.": "fc.",
+            "final_layernorm.": "norm.",
+            "": "layers.0.",
+        },
+        hidden_first=True,
+    )

@@ -1,0 +1,189 @@
+"""Nemotron-H: a stack of single blocks, each state-space (M), attention (*), MLP (-) or MoE (E)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.activations import swiglu
+from mlx_lm.models.ssm import ssm_update
+
+from mlx_mtp.cache.state_space import StateSpaceCache
+from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.kernels.operands import AttentionSpec, DeltaState, Norm, Rope
+from mlx_mtp.models.batch import Batch, join
+from mlx_mtp.models.head_layout import EMBEDDING_NORM, HeadLayout
+from mlx_mtp.models.layers import Attention, FeedForward, Layer, Mixer
+from mlx_mtp.models.moe import SigmoidRouter, mix
+from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.models.weights import Weights, WeightsError
+
+
+class Mamba2:
+    """The recurrence is mlx-lm's. A row of `in_proj`'s output is [gate, x, B, C, step size]."""
+
+    def __init__(self, weights: Weights, args: Any) -> None:
+        self.args, self.dtype = args, weights.dtype
+        size, heads, bias = args.hidden_size, args.mamba_num_heads, args.mamba_proj_bias
+        self.width = heads * args.mamba_head_dim
+        self.channels = self.width + 2 * args.n_groups * args.ssm_state_size
+        in_proj = weights.matrix("in_proj", (self.width + self.channels + heads, size), bias)
+        self.in_proj = weights.kernels.pack(in_proj)
+        self.conv = weights.floats("conv1d.weight", (self.channels, args.conv_kernel, 1))
+        self.conv_bias = (
+            weights.floats("conv1d.bias", (self.channels,)) if args.use_conv_bias else 0
+        )
+        self.a_log, self.dt_bias = (
+            weights.tensor(name, (heads,)).astype(mx.float32) for name in ("A_log", "dt_bias")
+        )
+        self.skip = weights.floats("D", (heads,))
+        self.norm = weights.norm("norm", self.width, args.layer_norm_epsilon)
+        self.out_proj = weights.kernels.pack(weights.matrix("out_proj", (size, self.width), bias))
+
+    def make_cache(self) -> StateSpaceCache:
+        args = self.args
+        window = mx.zeros((args.conv_kernel - 1, self.channels), self.dtype)
+        memory = mx.zeros((args.mamba_num_heads, args.mamba_head_dim, args.ssm_state_size))
+        return StateSpaceCache(self._scan, DeltaState(window, memory))
+
+    def __call__(self, x: mx.array, norm: Norm, batch: Batch, caches: Sequence[Any]) -> mx.array:
+        kernels = batch.kernels
+        gate, inputs = mx.split(kernels.matmul(x, self.in_proj, norm=norm), [self.width], axis=-1)
+        outputs = [
+            cache.advance(kernels, rows, batch.undoable)
+            for cache, rows in zip(caches, batch.split(inputs), strict=True)
+        ]
+        groups = swiglu(gate, join(outputs)).reshape(len(x), self.args.n_groups, -1)
+        y = mx.fast.rms_norm(groups, None, self.norm.eps).flatten(1) * self.norm.gain
+        return kernels.matmul(y, self.out_proj, residual=x)
+
+    def _scan(self, x: mx.array, state: DeltaState, undoable: bool) -> tuple[mx.array, DeltaState]:
+        args, rows = self.args, len(x)
+        inputs, step_sizes = mx.split(x[None], [self.channels], axis=-1)
+        history = mx.concatenate([state.window[None], inputs], axis=1)
+        mixed = nn.silu(mx.conv1d(history, self.conv, groups=self.channels) + self.conv_bias)
+        values, b, c = mx.split(mixed, [self.width, (self.width + self.channels) // 2], axis=-1)
+        values = values.reshape(1, rows, args.mamba_num_heads, -1)
+        b, c = (part.reshape(1, rows, args.n_groups, -1) for part in (b, c))
+
+        # Decoding goes a row at a time, so that a replay reaches the state that depth 0 does.
+        steps = [slice(row, row + 1) for row in range(rows)] if undoable else [slice(None)]
+        memory, limits, outputs = state.memory[None], tuple(args.time_step_limit), []
+        for step in steps:
+            v, write, read, dt = (part[:, step] for part in (values, b, c, step_sizes))
+            y, memory = ssm_update(
+                v, self.a_log, write, read, self.skip, dt, self.dt_bias, memory, limits
+            )
+            outputs.append(y)
+        # A copy, so that the window does not keep a whole prompt chunk alive.
+        after = DeltaState(mx.contiguous(history[0, rows:]), memory[0])
+        return join(outputs, axis=1).reshape(rows, -1), after
+
+
+class SquaredReluMLP:
+    def __init__(self, weights: Weights, args: Any, width: int) -> None:
+        size, bias = args.hidden_size, args.mlp_bias
+        self.up_proj = weights.kernels.pack(weights.matrix("up_proj", (width, size), bias))
+        self.down_proj = weights.kernels.pack(weights.matrix("down_proj", (size, width), bias))
+
+    def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array:
+        y = nn.relu2(kernels.matmul(x, self.up_proj, norm=norm))
+        return kernels.matmul(y, self.down_proj, residual=x)
+
+
+class LatentMoe:
+    """The experts work in a narrower space when the config gives `moe_latent_size`."""
+
+    def __init__(self, weights: Weights, args: Any) -> None:
+        pack, switch_mlp, size = weights.kernels.pack, weights["switch_mlp"], args.hidden_size
+        count, width = args.n_routed_experts, args.moe_intermediate_size
+        latent = args.moe_latent_size or size
+        self.router = SigmoidRouter(weights, args)
+        up, down = ("fc1", "fc2") if switch_mlp.shape("fc1.weight") else ("up_proj", "down_proj")
+        self.up_proj = pack(switch_mlp.matrix(up, (count, width, latent)))
+        self.down_proj = pack(switch_mlp.matrix(down, (count, latent, width)))
+        self.narrow = self.widen = self.shared = None
+        if args.moe_latent_size:
+            self.narrow = pack(weights.matrix("fc1_latent_proj", (latent, size), args.mlp_bias))
+            self.widen = pack(weights.matrix("fc2_latent_proj", (size, latent), args.mlp_bias))
+        if args.n_shared_experts:
+            shared_width = args.moe_shared_expert_intermediate_size
+            self.shared = SquaredReluMLP(weights["shared_experts"], args, shared_width)
+
+    def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array:
+        y = kernels.rms_norm(x, norm)
+        ids, weights = self.router(kernels, y)
+        if self.narrow is not None:
+            y = kernels.matmul(y, self.narrow)
+        inner = nn.relu2(kernels.gather_matmul(y[:, None], self.up_proj, ids))
+        outputs = kernels.gather_matmul(inner, self.down_proj, ids)
+        if self.shared is not None:
+            x = self.shared(kernels, x, norm)
+        if self.widen is None:
+            return mix(kernels, outputs, weights, x)
+        routed = mix(kernels, outputs, weights, mx.zeros_like(y))
+        return kernels.matmul(routed, self.widen, residual=x)
+
+
+class Block:
+    def __init__(self, norm: Norm, mixer: Mixer | None, mlp: FeedForward | None) -> None:
+        self.norm, self.mixer, self.mlp = norm, mixer, mlp
+
+    def __call__(self, x: mx.array, batch: Batch, index: int) -> mx.array:
+        if self.mixer is not None:
+            x = self.mixer(x, self.norm, batch, [cache.layers[index] for cache in batch.caches])
+        return x if self.mlp is None else self.mlp(batch.kernels, x, self.norm)
+
+
+class NemotronH(Trunk):
+    row_invariant = False
+    body_name, embedding_name, norm_name = "backbone", "embeddings", "norm_f"
+    eps_name = "layer_norm_epsilon"
+    head_layout = HeadLayout(
+        {
+            "layers.0.enorm.": EMBEDDING_NORM,
+            "layers.0.hnorm.": "pre_fc_norm_hidden.",
+            "layers.0.eh_proj.": "fc.",
+            "layers.1.final_layernorm.": "norm.",
+        }
+    )
+
+    def __init__(self, args: Any, weights: Weights) -> None:
+        # Attention has no positions here, so the kernels get a rotation that turns nothing.
+        self.rope = Rope(lambda x, offset: x, 2)
+        super().__init__(args, weights)
+
+    @classmethod
+    def sanitize(cls, stock: Any, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+        for ours, theirs in ((".switch_mlp.up_proj.", "fc1"), (".switch_mlp.down_proj.", "fc2")):
+            tensors = {k.replace(ours, f".switch_mlp.{theirs}."): v for k, v in tensors.items()}
+        return stock.sanitize(tensors)
+
+    def make_layer(self, weights: Weights, index: int) -> Layer:
+        return self._block(weights, self.args.hybrid_override_pattern[index])
+
+    def make_head_layers(self, weights: Weights) -> list[Layer]:
+        # Two blocks make one step. NVIDIA's second has experts, and `train-head` makes a dense one.
+        second = "E" if weights.shape("1.mixer.gate.weight") else "-"
+        return [self._block(weights[0], "*"), self._block(weights[1], second)]
+
+    def _block(self, weights: Weights, kind: str) -> Block:
+        args, own = self.args, weights["mixer"]
+        norm = weights.norm("norm", self.hidden_size, self.eps)
+        match kind:
+            case "M":
+                return Block(norm, Mamba2(own, args), None)
+            case "*":
+                return Block(norm, self._attention(own), None)
+            case "-":
+                return Block(norm, None, SquaredReluMLP(own, args, args.intermediate_size))
+            case "E":
+                return Block(norm, None, LatentMoe(own, args))
+        raise WeightsError(f"its config lists a block of the unknown kind {kind!r}")
+
+    def _attention(self, weights: Weights) -> Attention:
+        args = self.args
+        heads, bias = args.num_attention_heads, args.attention_bias
+        head_dim = args.head_dim or self.hidden_size // heads
+        spec = AttentionSpec(heads, args.num_key_value_heads, head_dim, head_dim**-0.5, self.rope)
+        return Attention(weights, self.hidden_size, spec, bias, bias)

@@ -1,0 +1,59 @@
+"""Qwen3-Next: Qwen3.5's layers and head, with the gated-delta projections stored interleaved."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_mtp.kernels.operands import Matrix
+from mlx_mtp.models.qwen3_5 import Qwen35
+from mlx_mtp.models.weights import Weights
+
+
+class Qwen3Next(Qwen35):
+    always_has_head = True
+    published_sampling: ClassVar[Mapping[bool, Mapping[str, float]]] = {}
+
+    @classmethod
+    def sanitize(cls, stock: Any, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+        """mlx-lm knows an original by its unstacked experts, and ours are stacked by now."""
+        if all(value.shape[-1] == 1 for key, value in tensors.items() if "conv1d" in key):
+            return tensors
+        for key, value in tensors.items():
+            if "conv1d" in key:
+                tensors[key] = value.swapaxes(1, 2)
+            elif key.endswith("norm.weight") and "linear_attn" not in key:
+                tensors[key] = value + 1
+        return tensors
+
+    def is_sparse(self, index: int) -> bool:
+        args = self.args
+        is_due = (index + 1) % args.decoder_sparse_step == 0 and index not in args.mlp_only_layers
+        return is_due and args.num_experts > 0
+
+    def delta_projections(self, weights: Weights) -> list[Matrix]:
+        args = self.args
+        heads, key_dim = args.linear_num_key_heads, args.linear_key_head_dim
+        values = args.linear_num_value_heads // heads
+        value_dim = values * args.linear_value_head_dim
+        layouts = {"in_proj_qkvz": [key_dim] * 2 + [value_dim] * 2, "in_proj_ba": [values] * 2}
+        return [
+            _by_part(weights.matrix(name, (heads * sum(parts), self.hidden_size)), parts)
+            for name, parts in layouts.items()
+        ]
+
+
+def _by_part(matrix: Matrix, parts: list[int]) -> Matrix:
+    """The outputs come head by head, each with all its `parts`. Order them part by part."""
+    by_head = np.arange(matrix.outputs).reshape(-1, sum(parts))
+    columns = np.split(by_head, np.cumsum(parts[:-1]), axis=1)
+    order = mx.array(np.concatenate([part.ravel() for part in columns]))
+    # The tensors are still unread, and a GPU that waits for a slow disk times out.
+    reordered: dict[str, Any] = {
+        name: mx.take(array, order, axis=0, stream=mx.Device(mx.cpu))
+        for name, array in vars(matrix).items()
+        if isinstance(array, mx.array)
+    }
+    return replace(matrix, **reordered)
