@@ -19,23 +19,38 @@ from mlx_mtp.metal.library import (
 CHUNK = 256
 _QUERIES_AT_ONCE = 4
 
-_ROTATE = Source(
-    "attention_rotate", "qkv turns q_gain k_gain eps sizes span", "queries keys values"
-)
-_CHUNKS = Source("attention_chunks", "queries keys values scale span", "partials")
-_MERGE = Source("attention_merge", "partials qkv sizes span", "y")
+
+class _Sources(NamedTuple):
+    rotate: Source
+    chunks: Source
+    merge: Source
+
+
+def _sources(*helpers: str) -> _Sources:
+    rotate_inputs = "qkv turns q_gain k_gain eps sizes span"
+    return _Sources(
+        Source("attention_rotate", rotate_inputs, "queries keys values", helpers),
+        Source("attention_chunks", "queries keys values scale span", "partials", helpers),
+        Source("attention_merge", "partials qkv sizes span", "y", helpers),
+    )
+
+
+_PLAIN, _QUANTIZED = _sources("kv_plain"), _sources("kv_quantized")
 
 
 class AttentionLayer(NamedTuple):
     """`turns` is float32 [positions, rotated dimensions]. A norm is a gain and an epsilon."""
 
     heads: int
+    head_dim: int
     scale: float
     turns: mx.array
     q_norm: tuple[mx.array, float] | None
     k_norm: tuple[mx.array, float] | None
     gated: bool
     window: int
+    appends: bool
+    kv_bits: int
 
 
 def handles(head_dim: int) -> bool:
@@ -52,8 +67,10 @@ def attention(
     dtype: mx.Dtype | None = None,
 ) -> mx.array:
     """Attend from one sequence's rows, which are written into `keys` and `values` at `start`."""
-    rows, heads = qkv.shape[0], layer.heads
-    kv_heads, _, dim = keys.shape
+    rows, heads, dim = qkv.shape[0], layer.heads, layer.head_dim
+    kv_heads, _, pitch = keys.shape
+    sources = _QUANTIZED if layer.kv_bits else _PLAIN
+    form = [("PITCH", pitch), ("BITS", layer.kv_bits)]
     result = Result(qkv.dtype, dtype or qkv.dtype)
     is_normed = layer.q_norm is not None and layer.k_norm is not None
     q_gain, q_eps = layer.q_norm or (unused(qkv.dtype), 1.0)
@@ -64,28 +81,29 @@ def attention(
     sizes = integers(heads, kv_heads, dim, query_pitch, is_normed, result.is_wide)
     span = integers(start, layer.window, first_chunk, chunks)
 
-    queries, new_keys, new_values = library[_ROTATE](
+    queries, new_keys, new_values = library[sources.rotate](
         inputs=[qkv, layer.turns, q_gain, k_gain, floats(q_eps, k_eps), sizes, span],
-        template=[("T", keys.dtype)],
-        output_shapes=[(rows, heads, dim), (kv_heads, rows, dim), (kv_heads, rows, dim)],
+        template=form,
+        output_shapes=[(rows, heads, dim), (kv_heads, rows, pitch), (kv_heads, rows, pitch)],
         output_dtypes=[mx.float32, keys.dtype, keys.dtype],
         grid=(SIMD_WIDTH, heads + 2 * kv_heads, rows),
         threadgroup=(SIMD_WIDTH, 1, 1),
     )
     # A kernel cannot write in place, while a slice update reuses a buffer that nothing else holds.
-    keys[:, start : start + rows] = new_keys
-    values[:, start : start + rows] = new_values
+    if layer.appends:
+        keys[:, start : start + rows] = new_keys
+        values[:, start : start + rows] = new_values
 
     # The whole buffers go in, since MLX would copy a slice of them.
-    (partials,) = library[_CHUNKS](
+    (partials,) = library[sources.chunks](
         inputs=[queries, keys, values, floats(layer.scale), span],
-        template=[("DIM", dim), ("CHUNK", CHUNK)],
+        template=[("DIM", dim), ("CHUNK", CHUNK), *form],
         output_shapes=[(rows, heads, chunks, dim + 2)],
         output_dtypes=[mx.float32],
         grid=(ceil_div(rows * heads // kv_heads, _QUERIES_AT_ONCE) * CHUNK, kv_heads, chunks),
         threadgroup=(CHUNK, 1, 1),
     )
-    (y,) = library[_MERGE](
+    (y,) = library[sources.merge](
         inputs=[partials, qkv, sizes, span],
         template=[("CHUNK", CHUNK)],
         output_shapes=[result.shape(rows, heads * dim)],

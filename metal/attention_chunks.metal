@@ -34,7 +34,7 @@ for (int q = 0; q < 4; q++) {
 // Entries past the last query's position are stale, and are never read.
 const int first_key = (first_chunk + chunk) * CHUNK;
 const int key_count = min(positions[3] + 1 - first_key, int(CHUNK));
-const size_t origin = (size_t(kv_head) * size_t(keys_shape[1]) + size_t(first_key)) * DIM;
+const size_t origin = (size_t(kv_head) * size_t(keys_shape[1]) + size_t(first_key)) * PITCH;
 
 threadgroup float4 staged[4][DIM / 4];
 threadgroup float4 scores[CHUNK];
@@ -49,11 +49,11 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 
 // Scores: a team to a key.
 for (int first = 4 * simd; first < key_count; first += CHUNK / 8) {
-  const auto key = keys + origin + min(first + team, key_count - 1) * DIM;
+  const auto key = keys + origin + min(first + team, key_count - 1) * PITCH;
   float4 dots = float4(0.0f);
   UNROLL_BY_4
   for (int four = member; four < DIM / 4; four += 8) {
-    const float4 part = load_four(key + 4 * four);
+    const float4 part = stored_four(key, 4 * four, DIM, BITS);
     UNROLL
     for (int i = 0; i < 4; i++) {
       dots = fma(float4(staged[i][four]), float4(part[i]), dots);
@@ -114,7 +114,7 @@ for (int first = 32 * simd; first < DIM; first += CHUNK) {
   int key = team;
   UNROLL_BY_4
   for (; key < past_count; key += 4) {
-    const float4 part = load_four(values + origin + key * DIM + own);
+    const float4 part = stored_four(values + origin + key * PITCH, own, DIM, BITS);
     const float4 weights = float4(scores[key]);
     UNROLL
     for (int i = 0; i < 4; i++) {
@@ -123,7 +123,7 @@ for (int first = 32 * simd; first < DIM; first += CHUNK) {
   }
   // A query skips the keys of later rows. Their weight is 0, but 0 times an overflow is NaN.
   for (; key < key_count; key += 4) {
-    const float4 part = load_four(values + origin + key * DIM + own);
+    const float4 part = stored_four(values + origin + key * PITCH, own, DIM, BITS);
     const float4 weights = float4(scores[key]);
     UNROLL
     for (int q = 0; q < 4; q++) {

@@ -39,7 +39,8 @@ for (int chunk = first; chunk <= last; chunk++) {
   total = fma(weight, own[chunk * pitch + dim + 1], total);
 }
 
-float value = sum / total;
+// Sums of quantized values are spread. Their heads fill whole SIMD groups, so no lane has left.
+float value = spread(sum / total, i);
 if (query_pitch > dim) {
   const size_t gate = size_t(row) * size_t(qkv_shape[1]) + size_t(head * query_pitch + dim + i);
   value = value * logistic(float(qkv[gate]));

@@ -1,7 +1,8 @@
 // Splits rows of [queries, keys, values] into heads, and norms and rotates the queries and keys.
 //
 // SIMD group (0, h, r) takes head h of row r, counting through the query, key and value heads.
-// Its lanes stride over the head. Queries stay in float32; keys and values take the cache's type.
+// Its lanes stride over the head. Queries stay in float32; keys and values take the cache's form,
+// in rows of PITCH elements. Quantized keys are spread, so the queries are too.
 // `turns` holds each position's cosines, then its sines.
 
 const int heads = sizes[0];
@@ -21,8 +22,9 @@ const int offset = is_query ? head * query_pitch : heads * query_pitch + (head -
 const auto source = qkv + size_t(row) * size_t(qkv_shape[1]) + offset;
 
 if (is_value) {
+  const auto stored = values + ((head - heads - kv_heads) * rows + row) * PITCH;
   for (int i = lane; i < dim; i += 32) {
-    values[((head - heads - kv_heads) * rows + row) * dim + i] = T(float(source[i]));
+    store_entry(stored, i, float(source[i]), dim, BITS);
   }
   return;
 }
@@ -43,8 +45,8 @@ for (int i = lane; i < dim; i += 32) {
     own = fma(own, turn[angle], (i < middle ? -other : other) * turn[middle + angle]);
   }
   if (is_query) {
-    queries[(row * heads + head) * dim + i] = own;
+    queries[(row * heads + head) * dim + i] = spread(own, i);
   } else {
-    keys[((head - heads) * rows + row) * dim + i] = T(own);
+    store_entry(keys + ((head - heads) * rows + row) * PITCH, i, own, dim, BITS);
   }
 }

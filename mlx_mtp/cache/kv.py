@@ -77,7 +77,9 @@ class KVCache:
         """The keys and values in the model's type, each [kv_heads, length, head_dim]."""
         keys, values = (buffer[:, : self.length] for buffer in self.arrays())
         if self.bits and self.length:
-            keys, values = (kv_format.dequantize(rows, self.bits) for rows in (keys, values))
+            keys, values = (
+                kv_format.spread(kv_format.entries(rows, self.bits)) for rows in (keys, values)
+            )
         elif self.bits:
             keys = values = mx.zeros((len(keys), 0, self.head_dim))
         return keys.astype(self.dtype), values.astype(self.dtype)

@@ -12,7 +12,7 @@ class Matrix:
     """A weight matrix, [outputs, inputs] or [experts, outputs, inputs], in MLX's layout.
 
     It is quantized when it has `scales`. `bias` is the layer's additive bias, where `biases`
-    belongs to the quantization.
+    belongs to the quantization. `gain` is nvfp4's scale for a whole tensor, given for each output.
     """
 
     weight: mx.array
@@ -22,6 +22,7 @@ class Matrix:
     group_size: int = 0
     mode: str = "affine"
     bias: mx.array | None = None
+    gain: mx.array | None = None
 
     @property
     def outputs(self) -> int:
@@ -37,7 +38,7 @@ class Matrix:
     def format(self) -> tuple[object, ...]:
         """Matrices of one format can be stacked."""
         dtype = self.weight.dtype if self.scales is None else self.scales.dtype
-        return (dtype, self.bits, self.group_size, self.mode, self.bias is None)
+        return (dtype, self.bits, self.group_size, self.mode, self.bias is None, self.gain is None)
 
     @classmethod
     def quantize(cls, weight: mx.array, bits: int, group_size: int) -> "Matrix":
@@ -51,9 +52,10 @@ class Matrix:
             return parts[0]
         # Checkpoint tensors are still unread, and a GPU that waits for a slow disk times out.
         device = mx.default_device() if parts[0].scales is None else mx.Device(mx.cpu)
+        axes = {"weight": -2, "scales": -2, "biases": -2, "bias": -1, "gain": -1}
         joined: dict = {
             name: mx.concatenate([getattr(part, name) for part in parts], axis, stream=device)
-            for name, axis in (("weight", -2), ("scales", -2), ("biases", -2), ("bias", -1))
+            for name, axis in axes.items()
             if getattr(parts[0], name) is not None
         }
         return replace(parts[0], **joined)
@@ -63,9 +65,10 @@ class Matrix:
         if self.scales is None:
             return self.weight[ids]
         biases = None if self.biases is None else self.biases[ids]
-        return mx.dequantize(
+        rows = mx.dequantize(
             self.weight[ids], self.scales[ids], biases, self.group_size, self.bits, self.mode
         )
+        return rows if self.gain is None else (rows * self.gain[ids][..., None]).astype(rows.dtype)
 
 
 class Norm(NamedTuple):
@@ -105,7 +108,8 @@ class AttentionSpec:
     """An attention layer. A row of its input is [queries, keys, values], head after head.
 
     When `gated`, each query is followed by as many gate values, whose sigmoid scales the output.
-    `window` counts the query's own position; 0 means no limit.
+    `window` counts the query's own position; 0 means no limit. A layer that reads another's
+    cache has `appends` off: its rows' keys and values are in the buffers already.
     """
 
     heads: int
@@ -117,6 +121,7 @@ class AttentionSpec:
     k_norm: Norm | None = None
     gated: bool = False
     window: int = 0
+    appends: bool = True
 
     @property
     def query_width(self) -> int:
@@ -126,7 +131,8 @@ class AttentionSpec:
 class KVSpan(NamedTuple):
     """One sequence's share of an attention call: `rows` new positions after `start` old ones.
 
-    The buffers are [kv_heads, capacity, head_dim], with room for the new positions.
+    The buffers are [kv_heads, capacity, head_dim], with room for the new positions. Quantized
+    ones are uint32, with the rows that `kv_format.py` defines.
     """
 
     keys: mx.array

@@ -7,6 +7,7 @@ from mlx_lm.models.activations import precise_swiglu, swiglu
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
+from mlx_mtp.kernels import kv_format
 from mlx_mtp.kernels.interface import Kernels, Packed
 from mlx_mtp.kernels.operands import (
     AttentionSpec,
@@ -74,9 +75,10 @@ class ReferenceKernels:
         """The bare `x @ m.T`."""
         if m.scales is None:
             return x @ m.weight.T
-        return mx.quantized_matmul(
-            x, m.weight, m.scales, m.biases, group_size=m.group_size, bits=m.bits, mode=m.mode
+        y = mx.quantized_matmul(
+            _with_headroom(x, m), m.weight, m.scales, m.biases, True, m.group_size, m.bits, m.mode
         )
+        return y if m.gain is None else (y * m.gain).astype(x.dtype)
 
     def swiglu(self, x: mx.array) -> mx.array:
         return swiglu(*mx.split(x, 2, axis=-1))
@@ -108,7 +110,7 @@ class ReferenceKernels:
             )
         else:
             y = mx.gather_qmm(
-                x,
+                _with_headroom(x, m),
                 m.weight,
                 m.scales,
                 m.biases,
@@ -118,7 +120,8 @@ class ReferenceKernels:
                 mode=m.mode,
                 sorted_indices=is_sorted,
             )
-        return y.squeeze(-2)
+        y = y.squeeze(-2)
+        return y if m.gain is None else (y * m.gain[ids]).astype(x.dtype)
 
     def mix_experts(
         self,
@@ -135,21 +138,35 @@ class ReferenceKernels:
         self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
     ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
         outputs, buffers, first = [], [], 0
-        for keys, values, start, rows in spans:
+        for span in spans:
+            keys, values, start, rows = span
             q, k, v, gate = self.split_heads(qkv[first : first + rows], spec, start)
-            end = start + rows
-            keys[:, start:end] = k
-            values[:, start:end] = v
-            mask: mx.array | str | None = "causal" if rows > 1 else None
-            if spec.window:
-                mask = create_causal_mask(rows, start, window_size=spec.window)
-            y = mx.fast.scaled_dot_product_attention(
-                q[None], keys[None, :, :end], values[None, :, :end], scale=spec.scale, mask=mask
-            )
-            outputs.append(self.merge_heads(y[0], gate).astype(qkv.dtype))
+            if bits := kv_format.bits_of(keys, spec.head_dim):
+                k, v = kv_format.quantize(k, bits), kv_format.quantize(v, bits)
+            if spec.appends:
+                keys[:, start : start + rows] = k
+                values[:, start : start + rows] = v
+            outputs.append(self.merge_heads(self.attend(q, spec, span), gate).astype(qkv.dtype))
             buffers.append((keys, values))
             first += rows
         return mx.concatenate(outputs), buffers
+
+    def attend(self, q: mx.array, spec: AttentionSpec, span: KVSpan) -> mx.array:
+        """Attend from queries, [heads, rows, head_dim], to buffers that hold their positions."""
+        oldest = max(span.start + 1 - spec.window, 0) if spec.window else 0
+        keys, values = (buffer[:, oldest : span.start + span.rows] for buffer in span[:2])
+        mask: mx.array | str | None = "causal" if span.rows > 1 else None
+        if spec.window:
+            mask = create_causal_mask(span.rows, span.start - oldest, window_size=spec.window)
+        if bits := kv_format.bits_of(keys, spec.head_dim):
+            # One layer's floats, for a moment. Quantized matmuls would need every score at once,
+            # which for a prompt chunk is far more.
+            keys, values = (kv_format.entries(rows, bits, q.dtype) for rows in (keys, values))
+            q = kv_format.spread(q).astype(q.dtype)
+        y = mx.fast.scaled_dot_product_attention(
+            q[None], keys[None], values[None], scale=spec.scale, mask=mask
+        )[0]
+        return kv_format.spread(y).astype(y.dtype) if bits else y
 
     def split_heads(
         self, qkv: mx.array, spec: AttentionSpec, start: int
@@ -197,3 +214,8 @@ class ReferenceKernels:
 
     def pick(self, logits: mx.array, filters: Filters, keys: Sequence[int]) -> mx.array:
         return pick(logits, filters, keys)
+
+
+def _with_headroom(x: mx.array, matrix: Matrix) -> mx.array:
+    """Sums that a gain has yet to scale down would overflow a float16."""
+    return x.astype(mx.float32) if matrix.gain is not None and x.dtype == mx.float16 else x

@@ -62,7 +62,25 @@ def rotate(x, position, dims):
     return np.concatenate([turned.real, turned.imag, x[..., dims:]], axis=-1)
 
 
-def attention(qkv, spec, keys, values):
+def spread(x):
+    """Each run of 32 times the orthonormal Hadamard matrix, whose signs are parities."""
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
+    return (x.reshape(-1, 32) @ signs / np.sqrt(32)).reshape(x.shape)
+
+
+def stored_entries(rows, bits):
+    """Quantized keys or values, still spread, and the distance between each one's levels."""
+    rows = np.array(rows)
+    groups = rows.shape[-1] // (bits + 1)
+    stream = np.unpackbits(rows[..., :-groups].copy().view(np.uint8), axis=-1, bitorder="little")
+    codes = stream.reshape(*rows.shape[:-1], 32 * groups, bits) @ (1 << np.arange(bits))
+    affine = rows[..., -groups:].copy().view(np.float16).astype(np.float64)
+    scales, biases = (affine[..., first::2].repeat(32, -1) for first in (0, 1))
+    return scales * codes + biases, scales
+
+
+def attention(qkv, spec, keys, values, stored=None):
+    """With `stored`, every position's keys and values are those given there."""
     keys, values, outputs = wide(keys), wide(values), []
     for row in wide(qkv):
         position = keys.shape[1]
@@ -74,8 +92,8 @@ def attention(qkv, spec, keys, values):
         q, k = (rotate(part, position, spec.rope.dims) for part in (q, k))
         keys, values = np.concatenate([keys, k], 1), np.concatenate([values, v], 1)
         seen_keys, seen_values = (
-            part[:, -spec.window :].repeat(spec.heads // spec.kv_heads, 0)
-            for part in (keys, values)
+            part[:, : position + 1][:, -spec.window :].repeat(spec.heads // spec.kv_heads, 0)
+            for part in stored or (keys, values)
         )
         shares = softmax(np.einsum("hd,hnd->hn", q, seen_keys) * spec.scale)
         y = np.einsum("hn,hnd->hd", shares, seen_values)

@@ -15,27 +15,12 @@ from mlx_mtp.kernels.operands import (
     Rope,
 )
 from tests.kernels import definitions
-from tests.kernels.backends import BACKENDS
 from tests.scripted import bits as bits_of
 
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 ROUNDING = {mx.float32: 1e-4, mx.float16: 6e-3, mx.bfloat16: 4e-2}
 # The cpu back end rounds a quantized matmul's activations to 8 bits.
 INT8 = 2e-2
-
-
-@pytest.fixture(params=BACKENDS)
-def kernels(request):
-    mx.random.seed(0)
-    return BACKENDS[request.param]()
-
-
-@pytest.fixture(params=[name for name in BACKENDS if name != "reference"])
-def exact_kernels(request):
-    mx.random.seed(0)
-    kernels = BACKENDS[request.param]()
-    yield kernels
-    assert kernels.exact
 
 
 def normal(*shape, dtype=mx.float32, scale=1.0):
@@ -182,8 +167,10 @@ def random_qkv(rows, spec, dtype):
 
 def span_after(past, rows):
     """Fresh buffers that start with `past`. The rest is NaN, which no kernel may use."""
+    # Two float16 NaNs, for a quantized row's scales and biases.
+    filler = 0x7E007E00 if past[0].dtype == mx.uint32 else mx.nan
     keys, values = (
-        mx.pad(p, [(0, 0), (0, rows + 9), (0, 0)], constant_values=mx.nan) for p in past
+        mx.pad(p, [(0, 0), (0, rows + 9), (0, 0)], constant_values=filler) for p in past
     )
     return KVSpan(keys, values, past[0].shape[1], rows)
 

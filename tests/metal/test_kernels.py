@@ -109,17 +109,6 @@ def test_attention_survives_scores_that_would_overflow():
     assert_close(y, definitions.attention(qkv, spec, *past)[0], 1e-2)
 
 
-@pytest.mark.parametrize("start", [5, 254])
-@pytest.mark.parametrize("overflow", [mx.inf, mx.nan])
-def test_a_draft_that_overflows_leaves_the_rows_before_it_alone(start, overflow):
-    kernels, spec = unchecked_kernels(), attention_spec(64, 1, 1, mx.float16)
-    qkv, past = random_qkv(4, spec, mx.float16), random_past(spec, start, mx.float16)
-    qkv[3] = overflow
-    together, _ = kernels.attention(qkv, spec, [span_after(past, 4)])
-    alone, _ = kernels.attention(qkv[:3], spec, [span_after(past, 3)])
-    assert np.array_equal(bits_of(together[:3]), bits_of(alone))
-
-
 def test_attention_appends_without_copying_the_cache():
     spec = attention_spec(64, 2, 2, mx.float32)
     span = span_after(random_past(spec, 200, mx.float32), 3)

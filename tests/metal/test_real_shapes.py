@@ -7,8 +7,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_mtp.kernels.gpu.attention_operation import Attention
 from mlx_mtp.kernels.gpu.operation import arrays_of, copy_of, in_passes
-from mlx_mtp.kernels.gpu.own_operations import Attention, GatedDelta, Matmul, MixExperts, Route
+from mlx_mtp.kernels.gpu.own_operations import GatedDelta, Matmul, MixExperts, Route
 from mlx_mtp.kernels.operands import DeltaState
 from mlx_mtp.metal import matmul
 from mlx_mtp.metal.library import Library

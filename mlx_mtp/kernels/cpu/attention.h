@@ -1,19 +1,20 @@
 // Causal grouped-query attention, with the q and k norms, RoPE, cache write and output gate.
 //
-// A task takes up to 4 queries of one KV head and reads each key and value once for all of them.
-// A query's sums are laid out by absolute position, and keys that it cannot see add exact zeros,
-// so its bits never depend on its companions.
+// A task takes one chunk of a KV head for a team of its queries, and unpacks each key and value
+// once for all of them. Chunks are cut by absolute position and merged in order, and keys that a
+// query cannot see add exact zeros, so its bits never depend on its companions or on the threads.
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 
+#include "kv_rows.h"
 #include "pool.h"
-#include "tensor.h"
 
 namespace mtp {
 
 struct KVSpan {
-  Tensor keys, values;  // [kv_heads, capacity, head_dim]
+  KVRows keys, values;  // [kv_heads, capacity]
   int capacity, start, rows, first_row;
 };
 
@@ -29,42 +30,59 @@ struct Attention {
   static constexpr int kMostDims = 512;
 
   void run(Pool& pool) const {
-    std::vector<Task> tasks;
+    // For each query: itself, its running result, and a result for each chunk of a wave. Waves keep
+    // that memory the same at any length.
+    const int count = (spans.back().first_row + spans.back().rows) * heads;
+    const int wave = std::clamp(kWaveFloats / (count * pitch()), 1, 64);
+    static thread_local Scratch<float> scratch;
+    Rows free{scratch.reserve(size_t(count) * (2 + wave) * pitch()), pitch()};
+
+    std::vector<Team> teams;
     for (const KVSpan& span : spans) {
-      for (int row = 0; row < span.rows; ++row) append(span, row);
-      const int queries = span.rows * group();
+      pool.run(span.rows, [&](int row) { prepare(span, row, free); });
+      const int per_head = span.rows * group();
       for (int head = 0; head < kv_heads; ++head) {
-        for (int first = 0; first < queries; first += kQueries) {
-          tasks.push_back({&span, head, first, std::min(kQueries, queries - first)});
+        for (int first = 0; first < per_head; first += kTeam) {
+          const int at = head * per_head + first;
+          teams.push_back({&span, head, first, std::min(kTeam, per_head - first), free.from(at),
+                           free.from(kv_heads * per_head + at * (1 + wave))});
+          teams.back().next_chunk = oldest_visible(position(teams.back(), 0)) / kChunk;
         }
       }
+      free = free.from(span.rows * heads * (2 + wave));
     }
-    pool.run(tasks.size(), [&](int i) {
-      with_constant<kQueries>(tasks[i].count, [&](auto count) {
-        const Type type = tasks[i].span->keys.type;
-        if (type == Type::f32) attend<count(), Type::f32>(tasks[i]);
-        if (type == Type::f16) attend<count(), Type::f16>(tasks[i]);
-        if (type == Type::bf16) attend<count(), Type::bf16>(tasks[i]);
-      });
-    });
+    while (run_wave(pool, teams, wave)) continue;
   }
 
  private:
-  static constexpr int kQueries = 4;
-  static constexpr int kStripe = 16;      // dimensions of the output held in registers
-  static constexpr int kValueBlock = 32;  // values that stay in L1 across the stripes
+  static constexpr int kChunk = 256;
+  static constexpr int kTeam = 48;
+  static constexpr int kWaveFloats = 512 << 10;
 
-  // A KV head's queries are numbered row by row.
-  struct Task {
+  // Queries of one KV head, which are numbered row by row.
+  struct Team {
     const KVSpan* span;
     int kv_head, first, count;
+    Rows queries, results;
+    int next_chunk, chunks, unfinished;  // of this wave
+
+    Rows of_chunk(int index) const { return results.from((1 + index) * count); }
   };
+
+  // A result is the weighted sum of values, then the best score and the sum of the weights.
+  int peak_at() const { return ceil_div(head_dim, kStripe) * kStripe; }
+  int total_at() const { return peak_at() + 1; }
+  int pitch() const { return peak_at() + 16; }
 
   int group() const { return heads / kv_heads; }
   int query_stride() const { return gated ? 2 * head_dim : head_dim; }
   Tensor input_row(const KVSpan& span, int row) const {
     return qkv + size_t(span.first_row + row) * (heads * query_stride() + 2 * kv_heads * head_dim);
   }
+  int position(const Team& team, int q) const {
+    return team.span->start + (team.first + q) / group();
+  }
+  int last_chunk(const Team& team) const { return position(team, team.count - 1) / kChunk; }
   int oldest_visible(int position) const { return window ? std::max(0, position - window + 1) : 0; }
 
   void read_rotated(Tensor from, const Norm& norm, int position, float* x) const {
@@ -79,132 +97,139 @@ struct Attention {
     }
   }
 
-  void append(const KVSpan& span, int row) const {
-    const Tensor keys = input_row(span, row) + heads * query_stride();
+  // Appends a row's keys and values, and puts its queries among those of their KV heads.
+  void prepare(const KVSpan& span, int row, Rows queries) const {
+    const Tensor input = input_row(span, row), keys = input + heads * query_stride();
+    for (int head = 0; head < heads; ++head) {
+      float* query = queries[(head / group() * span.rows + row) * group() + head % group()];
+      read_rotated(input + head * query_stride(), q_norm, span.start + row, query);
+      if (span.keys.bits) spread(query, head_dim);
+    }
     float x[kMostDims];
     for (int head = 0; head < kv_heads; ++head) {
-      const size_t at = (size_t(head) * span.capacity + span.start + row) * head_dim;
+      const size_t at = size_t(head) * span.capacity + span.start + row;
       read_rotated(keys + head * head_dim, k_norm, span.start + row, x);
-      (span.keys + at).write(x, head_dim);
+      (span.keys + at).write(x);
       (keys + (kv_heads + head) * head_dim).read(x, head_dim);
-      (span.values + at).write(x, head_dim);
+      (span.values + at).write(x);
     }
   }
 
-  // The scores of kLanes keys, two keys at a time so that enough sums are in flight.
-  template <int Count, Type KV>
-  MTP_INLINE void score(const float (*queries)[kMostDims], Tensor keys, int first, int last,
-                        float* scores, int stride) const {
-    Floats sums[Count][kLanes];
-    for (int j = 0; j < kLanes; j += 2) {
-      Tensor pair[2];
-      MTP_UNROLL for (int n = 0; n < 2; ++n) {
-        pair[n] = Tensor{keys.data, KV} + size_t(std::min(first + j + n, last)) * head_dim;
-      }
-      Floats partial[Count][2] = {};
-      for (int d = 0; d < head_dim; d += kLanes) {
-        __builtin_prefetch((pair[0] + 2 * d).data + 2048);
-        const Floats key[2] = {pair[0].vector(d), pair[1].vector(d)};
-        MTP_UNROLL for (int q = 0; q < Count; ++q) {
-          const Floats query = load<Floats>(queries[q] + d);
-          MTP_UNROLL for (int n = 0; n < 2; ++n) partial[q][n] =
-              fmadd(query, key[n], partial[q][n]);
-        }
-      }
-      MTP_UNROLL for (int q = 0; q < Count; ++q) {
-        MTP_UNROLL for (int n = 0; n < 2; ++n) sums[q][j + n] = partial[q][n];
-      }
+  // Takes each team through its next chunks. Returns whether any had some left.
+  bool run_wave(Pool& pool, std::vector<Team>& teams, int wave) const {
+    std::vector<std::pair<Team*, int>> tasks;
+    for (Team& team : teams) {
+      team.next_chunk += team.chunks;
+      team.chunks = team.unfinished = std::min(wave, last_chunk(team) + 1 - team.next_chunk);
+      for (int index = 0; index < team.chunks; ++index) tasks.push_back({&team, index});
     }
-    for (int q = 0; q < Count; ++q) store(scores + q * stride, sum_each(sums[q]) * scale);
+    pool.run(tasks.size(), [&](int task) {
+      const auto [team, index] = tasks[task];
+      attend(*team, team->next_chunk + index, team->of_chunk(index));
+      if (__atomic_sub_fetch(&team->unfinished, 1, __ATOMIC_ACQ_REL) > 0) return;
+      for (int q = 0; q < team->count; ++q) merge(*team, q);
+    });
+    return !tasks.empty();
   }
 
-  // Turns scores into unnormalised weights, zero outside [from, to], and returns their sum.
-  static float soften(float* scores, int length, int from, int to) {
-    std::fill(scores, scores + from, -INFINITY);
-    std::fill(scores + to + 1, scores + length, -INFINITY);
-    Floats peaks = splat(-INFINITY), sums{};
-    for (int j = 0; j < length; j += kLanes) peaks = larger(peaks, load<Floats>(scores + j));
-    const float peak = max_lane(peaks);
+  void attend(const Team& team, int chunk, Rows results) const {
+    static thread_local Scratch<float> scratch;
+    const int step = head_dim > 64 ? 32 : 64;  // keys whose floats stay in L1
+    const Rows scores{scratch.reserve(kTeam * (kChunk + 16) + step * peak_at()), kChunk + 16};
+    float* panel = scores[kTeam];
+
+    // Positions count from the chunk's first. Entries past `end` are stale, and are never read.
+    const int origin = chunk * kChunk;
+    const int begin = std::max(oldest_visible(position(team, 0)) - origin, 0) / kStripe * kStripe;
+    const int end = std::min(position(team, team.count - 1) + 1 - origin, kChunk);
+    const size_t base = size_t(team.kv_head) * team.span->capacity + origin;
+    const KVRows keys = team.span->keys + base, values = team.span->values + base;
+    const auto after = [&](int at, KVRows these, KVRows then) {
+      return Upcoming{(at + step < end ? these + (at + step) : then).data, step * keys.row_bytes()};
+    };
+
+    for (int at = begin; at < end; at += step) {
+      const Upcoming next = after(at, keys, values + begin);
+      const int count = std::min(step, end - at);
+      keys.with_format([&](auto bits, auto type) {
+        const KeyColumns<bits(), type()> matrix{keys + at, head_dim, count};
+        multiply(team.queries, team.count, matrix, scores.from(0, at), false, next, panel);
+      });
+    }
+    for (int q = 0; q < team.count; ++q) {
+      const int own = position(team, q);
+      soften(scores[q] + begin, end - begin, oldest_visible(own) - origin - begin,
+             own + 1 - origin - begin, results[q]);
+    }
+    for (int at = begin; at < end; at += step) {
+      const Upcoming next = after(at, values, keys + kChunk);
+      const int count = std::min(step, end - at);
+      // A query stops at its own row. Later ones weigh 0, but 0 times an overflow is NaN.
+      const auto depth = [&](int q) {
+        return std::clamp(position(team, q) + 1 - origin - at, 0, count);
+      };
+      for (int q = 0, stop; q < team.count; q = stop) {
+        stop = depth(q) == count ? team.count : q + 1;
+        while (stop < team.count && depth(stop) == depth(q)) ++stop;
+        values.with_format([&](auto bits, auto type) {
+          const ValueRows<bits(), type()> matrix{values + at, depth(q), head_dim};
+          multiply(scores.from(q, at), stop - q, matrix, results.from(q), at > begin, next, panel);
+        });
+      }
+    }
+  }
+
+  // Turns scores into unnormalised weights, which are zero outside [from, to).
+  void soften(float* scores, int count, int from, int to, float* result) const {
+    const int length = ceil_div(count, kLanes) * kLanes;
+    std::fill(scores, scores + std::clamp(from, 0, length), -INFINITY);
+    std::fill(scores + std::clamp(to, 0, length), scores + length, -INFINITY);
+    Floats peaks = splat(-FLT_MAX), sums{};
+    for (int j = 0; j < length; j += kLanes) peaks = larger(load<Floats>(scores + j), peaks);
+    const float peak = max_lane(peaks), factor = scale;
     for (int j = 0; j < length; j += kLanes) {
-      const Floats weights = exponential(load<Floats>(scores + j) - peak);
+      const Floats weights = exponential((load<Floats>(scores + j) - peak) * factor);
       store(scores + j, weights);
       sums += weights;
     }
-    return sum_lanes(sums);
+    result[peak_at()] = peak;
+    result[total_at()] = sum_lanes(sums);
   }
 
-  template <int Count, Type KV>
-  MTP_INLINE void add_values(Tensor values, int count, const float* weights, int stride,
-                             float (*results)[kMostDims]) const {
-    constexpr int kVectors = kStripe / kLanes;
-    for (int d = 0; d < head_dim; d += kStripe) {
-      Floats sums[Count][kVectors];
-      MTP_UNROLL for (int q = 0; q < Count; ++q) {
-        MTP_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[q][v] = load<Floats>(results[q] + d + v * kLanes);
+  // Adds the chunks of this wave that a query can see to its running result.
+  void merge(const Team& team, int q) const {
+    const int own = position(team, q), first = oldest_visible(own) / kChunk, last = own / kChunk;
+    float* sum = team.results[q];
+    const int end = std::min(last + 1, team.next_chunk + team.chunks);
+    for (int chunk = std::max(first, team.next_chunk); chunk < end; ++chunk) {
+      const float* part = team.of_chunk(chunk - team.next_chunk)[q];
+      if (chunk == first) {
+        std::copy_n(part, total_at() + 1, sum);
+      } else {
+        const float peak = std::max(sum[peak_at()], part[peak_at()]);
+        const Floats old = exponential(splat((sum[peak_at()] - peak) * scale));
+        const Floats fresh = exponential(splat((part[peak_at()] - peak) * scale));
+        for (int d = 0; d < head_dim; d += kLanes) {
+          store(sum + d, fmadd(load<Floats>(part + d), fresh, load<Floats>(sum + d) * old));
         }
+        sum[total_at()] = sum[total_at()] * old[0] + part[total_at()] * fresh[0];
+        sum[peak_at()] = peak;
       }
-      for (int j = 0; j < count; ++j) {
-        const Tensor value = Tensor{values.data, KV} + (size_t(j) * head_dim + d);
-        __builtin_prefetch((value + kValueBlock * head_dim).data);
-        MTP_UNROLL for (int q = 0; q < Count; ++q) {
-          const Floats weight = splat(weights[q * stride + j]);
-          MTP_UNROLL for (int v = 0; v < kVectors; ++v) {
-            sums[q][v] = fmadd(weight, value.vector(v * kLanes), sums[q][v]);
-          }
-        }
-      }
-      MTP_UNROLL for (int q = 0; q < Count; ++q) {
-        MTP_UNROLL for (int v = 0; v < kVectors; ++v)
-            store(results[q] + d + v * kLanes, sums[q][v]);
-      }
+      if (chunk == last) finish(team, q, sum);
     }
   }
 
-  template <int Count, Type KV>
-  void attend(const Task& task) const {
-    const KVSpan& span = *task.span;
-    alignas(64) float queries[Count][kMostDims], results[Count][kMostDims];
-    int rows[Count], head[Count];
-    for (int q = 0; q < Count; ++q) {
-      rows[q] = (task.first + q) / group();
-      head[q] = task.kv_head * group() + (task.first + q) % group();
-      read_rotated(input_row(span, rows[q]) + head[q] * query_stride(), q_norm,
-                   span.start + rows[q], queries[q]);
-      std::fill_n(results[q], head_dim, 0.0f);
+  void finish(const Team& team, int q, float* sum) const {
+    const KVSpan& span = *team.span;
+    const int row = (team.first + q) / group();
+    const int head = team.kv_head * group() + (team.first + q) % group();
+    const Tensor gate = input_row(span, row) + (head * query_stride() + head_dim);
+    if (span.values.bits) spread(sum, head_dim);
+    for (int d = 0; d < head_dim; d += kLanes) {
+      const Floats result = load<Floats>(sum + d) / sum[total_at()];
+      store(sum + d, gated ? result * sigmoid(gate.vector(d)) : result);
     }
-
-    const int begin = oldest_visible(span.start + rows[0]) / kLanes * kLanes;
-    const int last = span.start + rows[Count - 1];
-    const int length = ceil_div(last + 1 - begin, kLanes) * kLanes;
-    const size_t base = size_t(task.kv_head) * span.capacity * head_dim;
-    static thread_local Scratch<float> scratch;
-    float* scores = scratch.reserve(size_t(Count) * length);
-    for (int j = 0; j < length; j += kLanes) {
-      score<Count, KV>(queries, span.keys + base, begin + j, last, scores + j, length);
-    }
-
-    float totals[Count];
-    for (int q = 0; q < Count; ++q) {
-      const int position = span.start + rows[q];
-      totals[q] =
-          soften(scores + q * length, length, oldest_visible(position) - begin, position - begin);
-    }
-    for (int j = begin; j <= last; j += kValueBlock) {
-      add_values<Count, KV>(span.values + (base + size_t(j) * head_dim),
-                            std::min(kValueBlock, last + 1 - j), scores + j - begin, length,
-                            results);
-    }
-
-    for (int q = 0; q < Count; ++q) {
-      const Tensor gate = input_row(span, rows[q]) + (head[q] * query_stride() + head_dim);
-      for (int d = 0; d < head_dim; d += kLanes) {
-        const Floats result = load<Floats>(results[q] + d) / totals[q];
-        store(results[q] + d, gated ? result * sigmoid(gate.vector(d)) : result);
-      }
-      (out + (size_t(span.first_row + rows[q]) * heads + head[q]) * head_dim)
-          .write(results[q], head_dim);
-    }
+    (out + (size_t(span.first_row + row) * heads + head) * head_dim).write(sum, head_dim);
   }
 };
 

@@ -85,6 +85,11 @@ mx::array rms_norm(const mx::array& x, const mx::array& gain, float eps) {
       });
 }
 
+KVRows kv_format_of(const mx::array& buffer, int head_dim) {
+  const int bits = buffer.dtype() == mx::uint32 ? buffer.shape(2) * kKVGroup / head_dim - 1 : 0;
+  return {nullptr, type_of(buffer.dtype()), bits, head_dim};
+}
+
 // `sizes` is [heads, kv_heads, head_dim, window, gated]. `buffers` holds each span's keys and
 // values, and `extents` its start and row count. Returns the output, then the buffers.
 Arrays attention(const mx::array& qkv, const mx::array& rope, const std::vector<int>& sizes,
@@ -95,7 +100,10 @@ Arrays attention(const mx::array& qkv, const mx::array& rope, const std::vector<
   op.k_norm.eps = eps_of(k_norm);
   int rows = 0;
   for (size_t i = 0; i < extents.size(); rows += extents[i + 1], i += 2) {
-    op.spans.push_back({{}, {}, buffers[i].shape(1), extents[i], extents[i + 1], rows});
+    const KVRows format = kv_format_of(buffers[i], op.head_dim);
+    op.spans.push_back({format, format, buffers[i].shape(1), extents[i], extents[i + 1], rows});
+    require(size_t(format.row_bytes()) == buffers[i].shape(2) * buffers[i].itemsize(),
+            "attention: the cache does not fit the heads");
     require(extents[i] + extents[i + 1] <= buffers[i].shape(1), "attention: the cache has no room");
   }
   require(rows == qkv.shape(0), "attention: the spans do not cover the rows");
@@ -118,7 +126,7 @@ Arrays attention(const mx::array& qkv, const mx::array& rope, const std::vector<
     for (size_t i = 1; i < out.size(); ++i) {
       out[i].copy_shared_buffer(in[3 + i]);
       KVSpan& span = op.spans[(i - 1) / 2];
-      (i % 2 ? span.keys : span.values) = tensor(out[i]);
+      (i % 2 ? span.keys : span.values).data = out[i].data<char>();
     }
     return [op] { op.run(*pool); };
   };

@@ -15,6 +15,7 @@
 #endif
 
 #define MTP_INLINE inline __attribute__((always_inline))
+#define MTP_INLINE_LAMBDA __attribute__((always_inline))
 #define MTP_UNROLL _Pragma("GCC unroll 16")
 
 namespace mtp {
@@ -65,14 +66,26 @@ MTP_INLINE Ints round_to_ints(Floats x) {
   return __builtin_convertvector((x + 12582912.0f) - 12582912.0f, Ints);
 }
 
+// Lanes of `a` and `b` by number, those of `b` counting from kLanes.
+template <int... Lane, class Vector>
+MTP_INLINE Vector shuffle(Vector a, Vector b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lane...});
+#endif
+}
+
+// In each run of four lanes: a[First], b[First], a[First + 1], b[First + 1].
+template <int First, size_t... Lane>
+MTP_INLINE Words zip(Words a, Words b, std::index_sequence<Lane...>) {
+  return shuffle<(Lane / 4 * 4 + First + Lane % 4 / 2 + Lane % 2 * kLanes)...>(a, b);
+}
+
 // The even (or odd) lanes of `a`, then those of `b`.
 template <int Odd, size_t... Lane>
 MTP_INLINE Floats alternate(Floats a, Floats b, std::index_sequence<Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * Lane + Odd)...);
-#else
-  return __builtin_shuffle(a, b, Ints{int(2 * Lane + Odd)...});
-#endif
+  return shuffle<(2 * Lane + Odd)...>(a, b);
 }
 MTP_INLINE Floats evens(Floats a, Floats b) {
   return alternate<0>(a, b, std::make_index_sequence<kLanes>());
@@ -139,10 +152,13 @@ inline float sum_of_squares(const float* x, int n) {
 
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Calls body(std::integral_constant<int, count>), which turns a run-time count into a template's.
+template <auto Value>
+using Constant = std::integral_constant<decltype(Value), Value>;
+
+// Calls body(Constant<count>()), which turns a run-time count into a template's.
 template <int Most, class Body>
 MTP_INLINE void with_constant(int count, Body&& body) {
-  if (count == Most) return body(std::integral_constant<int, Most>());
+  if (count == Most) return body(Constant<Most>());
   if constexpr (Most > 1) with_constant<Most - 1>(count, body);
 }
 

@@ -21,18 +21,35 @@ MTP_INLINE Words load_half_words(const void* from) {
 #endif
 }
 
+// Each lane holds one float16, under 16 zero bits.
+MTP_INLINE Floats from_float16(Words bits) {
+#if defined(MTP_AVX512)
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits));
+#elif defined(MTP_AVX2)
+  const __m128i high = _mm256_extracti128_si256((__m256i)bits, 1);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits), high));
+#else
+  // Move the fields into place; multiplying by 2^112 then corrects the exponent's bias.
+  Words magnitude = (bits & 0x7fff) << 13;
+  Words finite = (Words)((Floats)magnitude * 0x1p112f);
+  Words value = (bits & 0x7c00) == 0x7c00 ? magnitude | 0x7f800000 : finite;
+  return (Floats)(value | (bits & 0x8000) << 16);
+#endif
+}
+
 MTP_INLINE Floats load_float16(const void* from) {
 #if defined(MTP_AVX512)
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(MTP_AVX2)
   return _mm256_cvtph_ps(load<__m128i>(from));
 #else
-  // Move the fields into place; multiplying by 2^112 then corrects the exponent's bias.
-  Words bits = load_half_words(from), magnitude = (bits & 0x7fff) << 13;
-  Words finite = (Words)((Floats)magnitude * 0x1p112f);
-  Words value = (bits & 0x7c00) == 0x7c00 ? magnitude | 0x7f800000 : finite;
-  return (Floats)(value | (bits & 0x8000) << 16);
+  return from_float16(load_half_words(from));
 #endif
+}
+
+MTP_INLINE Floats splat_float16(const void* from) {
+  const HalfWords copies = HalfWords{} + load<uint16_t>(from);
+  return load_float16(&copies);
 }
 
 MTP_INLINE Floats load_floats(const void* from, Type type) {

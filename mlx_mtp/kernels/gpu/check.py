@@ -81,7 +81,8 @@ class Trial:
             operation = self.operation
             wide = operation.widen(self.inputs)
             self._expected = self.results(operation.stock, operation.unrounded(), wide, [ROWS])
-        for actual, expected in zip(results, self._expected, strict=True):
+        sides = self.operation.comparable(self.inputs, results, self._expected)
+        for actual, expected in zip(*sides, strict=True):
             if not _is_close(actual, expected, self.tolerance):
                 raise CheckFailed(WRONG)
 

@@ -8,8 +8,10 @@ import mlx.core as mx
 
 from mlx_mtp.kernels.gpu import own_operations as own
 from mlx_mtp.kernels.gpu import stock_operations as stock
+from mlx_mtp.kernels.gpu.attention_operation import Attend, Attention
 from mlx_mtp.kernels.gpu.operation import Arrays, Operation, State
 from mlx_mtp.kernels.interface import Packed
+from mlx_mtp.kernels.kv_format import bits_of
 from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, DeltaState, Filters, KVSpan, Norm
 from mlx_mtp.kernels.reference import ReferenceKernels
 
@@ -79,9 +81,8 @@ class Dispatcher(ReferenceKernels, ABC):
         outputs, buffers, first = [], [], 0
         for keys, values, start, rows in spans:
             own_rows = qkv if len(spans) == 1 else qkv[first : first + rows]
-            (y,), (keys, values, _) = self.run(
-                own.Attention, own.Attend(spec, keys.dtype), [own_rows], (keys, values, start)
-            )
+            attend = Attend(spec, keys.dtype, bits_of(keys, spec.head_dim))
+            (y,), (keys, values, _) = self.run(Attention, attend, [own_rows], (keys, values, start))
             outputs.append(y)
             buffers.append((keys, values))
             first += rows

@@ -19,6 +19,8 @@ State = tuple[Any, ...]
 Variant = Callable[[Any, Arrays, State], tuple[Arrays, State]]
 Pack = Callable[[Matrix], Packed]
 
+# The name of our only variant, where there is one.
+OURS = "metal"
 STOCK = "stock"
 STOCK_BY_ROW = "stock, row by row"
 
@@ -90,6 +92,10 @@ class Operation(ABC):
         own = {} if self.uncovered() else self.own_variants(library)
         return {**own, STOCK: self.stock, STOCK_BY_ROW: self.stock_by_row}
 
+    def alternatives(self) -> list["Operation"]:
+        """What an option of a later call can put in this one's place."""
+        return []
+
     def packed(self, operand: Any, pack: Pack) -> Any:
         """The operand in another back end's layout."""
         return operand
@@ -105,6 +111,10 @@ class Operation(ABC):
     def evidence(self, inputs: Arrays) -> Arrays:
         """Results inside the stock op whose bits must hold too, where its outputs show little."""
         return []
+
+    def comparable(self, inputs: Arrays, actual: Arrays, expected: Arrays) -> tuple[Arrays, Arrays]:
+        """A variant's results and stock's, as arrays that must be close."""
+        return actual, expected
 
     def sample_inputs(self, rows: int, random: np.random.Generator) -> Arrays:
         return [normal(random, (rows, *shape), dtype) for shape, dtype in self.forms]

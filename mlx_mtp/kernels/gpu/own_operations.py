@@ -6,14 +6,12 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_mtp.kernels.gpu.operation import Arrays, Operation, Pack, State, Variant, normal
+from mlx_mtp.kernels.gpu.operation import OURS, Arrays, Operation, Pack, State, Variant, normal
 from mlx_mtp.kernels.interface import Kernels
-from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, DeltaState, KVSpan, Matrix
-from mlx_mtp.metal import attention, delta, experts, matmul
+from mlx_mtp.kernels.operands import DeltaSpec, DeltaState, Matrix
+from mlx_mtp.metal import delta, experts, matmul
 from mlx_mtp.metal.library import Library
 
-# The name of the only variant, where there is one.
-_OURS = "metal"
 _MOST_WEIGHTS_TO_COPY = 200_000_000
 
 
@@ -88,66 +86,6 @@ class Matmul(Operation):
         return super().widen(inputs) if fits_in_float32(self.operand.matrix) else inputs
 
 
-class Attend(NamedTuple):
-    spec: AttentionSpec
-    cache_dtype: mx.Dtype
-    dtype: mx.Dtype | None = None
-
-
-class Attention(Operation):
-    """One sequence. The state is its keys, its values and how many of them there are."""
-
-    name = "attention"
-
-    @staticmethod
-    def signature(operand: Attend) -> tuple[object, ...]:
-        spec = operand.spec
-        gains = [norm and norm.gain.dtype for norm in (spec.q_norm, spec.k_norm)]
-        sizes = (spec.heads, spec.kv_heads, spec.head_dim, spec.rope.dims, spec.window)
-        return (*sizes, spec.gated, operand.cache_dtype, *gains)
-
-    def size(self) -> str:
-        spec = self.operand.spec
-        window = f" window {spec.window}" if spec.window else ""
-        return f"{spec.heads}/{spec.kv_heads} heads of {spec.head_dim}{window}"
-
-    def through(
-        self, kernels: Kernels, operand: Attend, inputs: Arrays, state: State
-    ) -> tuple[Arrays, State]:
-        (qkv,), (keys, values, start) = inputs, state
-        y, [buffers] = kernels.attention(qkv, operand.spec, [KVSpan(keys, values, start, len(qkv))])
-        return [y], (*buffers, start + len(qkv))
-
-    def own_variants(self, library: Library) -> dict[str, Variant]:
-        def run(operand: Attend, inputs: Arrays, state: State) -> tuple[Arrays, State]:
-            (qkv,), (keys, values, start), spec = inputs, state, operand.spec
-            end = start + len(qkv)
-            turns = spec.rope.table(end)
-            layer = attention.AttentionLayer(
-                spec.heads, spec.scale, turns, spec.q_norm, spec.k_norm, spec.gated, spec.window
-            )
-            y = attention.attention(library, qkv, layer, keys, values, start, operand.dtype)
-            return [y], (keys, values, end)
-
-        return {_OURS: run}
-
-    def uncovered(self) -> str | None:
-        size = self.operand.spec.head_dim
-        return None if attention.handles(size) else f"attention heads of size {size}"
-
-    def unrounded(self) -> Attend:
-        return self.operand._replace(dtype=mx.float32)
-
-    def sample_state(self, rows: int, random: np.random.Generator) -> State:
-        # The rows cross from one chunk into the next, and a usual window has begun to slide.
-        spec, chunk = self.operand.spec, attention.CHUNK
-        start = min(max(spec.window // chunk + 2, 4), 34) * chunk - rows // 2
-        # Evaluated now, so that the table that the model keeps is no part of a graph that fails.
-        mx.eval(spec.rope.table(start + rows))
-        shape = (spec.kv_heads, start + rows, spec.head_dim)
-        return (*(normal(random, shape, self.operand.cache_dtype) for _ in range(2)), start)
-
-
 class GatedDelta(Operation):
     name = "gated_delta"
 
@@ -173,7 +111,7 @@ class GatedDelta(Operation):
             y, window, memory = delta.gated_delta(library, inputs[0], layer, *state)
             return [y], (window, memory)
 
-        return {_OURS: run}
+        return {OURS: run}
 
     def uncovered(self) -> str | None:
         size, taps = self.operand.key_dim, len(self.operand.conv)
@@ -212,7 +150,7 @@ class Route(Operation):
         def run(operand: Routing, inputs: Arrays, _: State) -> tuple[Arrays, State]:
             return experts.route(library, inputs[0], *operand), ()
 
-        return {_OURS: run}
+        return {OURS: run}
 
     def uncovered(self) -> str | None:
         [((count,), _)] = self.forms
@@ -247,7 +185,7 @@ class MixExperts(Operation):
             routed, weights, shared, gate, residual = inputs
             return [experts.mix(library, routed, weights, shared, gate, residual, dtype)], ()
 
-        return {_OURS: run}
+        return {OURS: run}
 
     def unrounded(self) -> mx.Dtype:
         return mx.float32

@@ -32,9 +32,13 @@ _CPU_EXAMINER = Examiner(
 
 @dataclass(frozen=True)
 class Survey:
-    """What the check found, and what the back end would make of it."""
+    """What the check found, and what the back end would make of it.
+
+    A usual pass runs `operations`. The findings and the plan also cover their alternatives.
+    """
 
     row_counts: Sequence[int]
+    operations: Sequence[Operation]
     found: dict[Operation, Findings]
     plan: Plan
     name: str
@@ -46,10 +50,10 @@ class Survey:
         return sum(bool(f.failure) for findings in self.found.values() for f in findings.values())
 
     def chosen_seconds(self, rows: int) -> float:
-        return round_seconds(self.plan, self.found, rows)
+        return round_seconds({op: self.plan[op] for op in self.operations}, self.found, rows)
 
     def stock_seconds(self, rows: int) -> float:
-        return round_seconds(dict.fromkeys(self.plan, INEXACT), self.found, rows)
+        return round_seconds(dict.fromkeys(self.operations, INEXACT), self.found, rows)
 
 
 def survey(kernels: Kernels, operations: Sequence[Operation], keep: bool) -> Survey:
@@ -59,23 +63,34 @@ def survey(kernels: Kernels, operations: Sequence[Operation], keep: bool) -> Sur
     examiner = Examiner(row_counts=_GPU_ROWS) if mx.default_device() == mx.gpu else _CPU_EXAMINER
     own = [] if kernels.name == "reference" else [kernels.name]
     found = examiner.examine(
-        {op: {name: _through(kernels, op) for name in own} | {STOCK: op.stock} for op in operations}
+        {
+            op: {name: _through(kernels, op) for name in own} | {STOCK: op.stock}
+            for op in _with_alternatives(operations)
+        }
     )
     plan = dict.fromkeys(found, Choice(kernels.name, kernels.name) if own else INEXACT)
     passed = not any(findings[name].failure for findings in found.values() for name in own)
-    return Survey(examiner.row_counts, found, plan, kernels.name, kernels.exact and passed)
+    exact = kernels.exact and passed
+    return Survey(examiner.row_counts, operations, found, plan, kernels.name, exact)
 
 
 def _survey_metal(kernels: MetalKernels, operations: Sequence[Operation], keep: bool) -> Survey:
     examiner = Examiner(kernels.checker.examiner.stopwatch, _GPU_ROWS)
-    found = examiner.examine({op: op.variants(kernels.library) for op in operations})
+    found = examiner.examine(
+        {op: op.variants(kernels.library) for op in _with_alternatives(operations)}
+    )
     if keep:
         kernels.checker.store.add(found)
     plan = {operation: first_choice(operation, findings) for operation, findings in found.items()}
     if not kernels.insist:
-        plan = keep_pace(plan, found)
+        plan |= keep_pace({operation: plan[operation] for operation in operations}, found)
     exact = all(choice.exact for choice in plan.values())
-    return Survey(_GPU_ROWS, found, plan, name_of(plan), exact, fallback_notices(plan, found))
+    notices = fallback_notices(plan, found)
+    return Survey(_GPU_ROWS, operations, found, plan, name_of(plan), exact, notices)
+
+
+def _with_alternatives(operations: Sequence[Operation]) -> list[Operation]:
+    return [each for operation in operations for each in (operation, *operation.alternatives())]
 
 
 def _through(kernels: Kernels, operation: Operation) -> Variant:
