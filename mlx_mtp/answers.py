@@ -96,8 +96,7 @@ def start_answer(
         TextStream(tokenizer, limit, _stop_strings(stop), cancel),
         looks_up=drafting.looks_up and not is_off,
     )
-    if is_off:
-        sequence.stats.drafter = None
+    sequence.stats.drafter = None if is_off else drafting.name
     reuse = None
     if prompt_cache is not None:
         settings = f"kv bits {kv_bits or 0}, drafter {drafting.identity}"

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from mlx_mtp.checkpoints.loader import Model
+from mlx_mtp.checkpoints.hub import ConfirmDownload
+from mlx_mtp.checkpoints.loader import Model, load_model
 from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.model import ModelDrafter
+from mlx_mtp.drafters.ngram import NGRAM
 from mlx_mtp.engine.acceptance import Watchdog
 from mlx_mtp.engine.depth import check_drafter
 from mlx_mtp.engine.policy import Experience
@@ -16,6 +18,10 @@ class Drafting(NamedTuple):
     looks_up: bool
     experience: Experience
     identity: str  # tells apart drafters whose caches differ
+
+    @property
+    def name(self) -> str | None:
+        return self.drafter.name if self.drafter else NGRAM.name if self.looks_up else None
 
 
 def choose_drafting(
@@ -35,6 +41,14 @@ def choose_drafting(
     if kind == "auto" and fixed_depth:
         notify(f"No MTP head is loaded, so depth {fixed_depth} drafts only by n-gram lookup.")
     return Drafting(None, True, model.experience, "none")
+
+
+def load_draft_model(
+    source: str | None, kernels: str, confirm: ConfirmDownload | None
+) -> Model | None:
+    if source is None:
+        return None
+    return load_model(source, head=False, kernels=kernels, confirm=confirm)[0]
 
 
 def _with_draft_model(model: Model, tokenizer: Any, draft: Model, looks_up: bool) -> Drafting:

@@ -26,7 +26,7 @@ class PromptCache:
         check_model(model)
         if max_bytes is not None:
             check_number("max_bytes", max_bytes, 0, sys.maxsize, whole=True)
-        self._trunk, self._identity = model.trunk, model.identity
+        self._trunk, self._identity, self._plan = model.trunk, model.identity, model.plan
         self._prefixes = PrefixCache(model.prompt_cache_budget if max_bytes is None else max_bytes)
         self._stored: StoredEntry | None = None
 
@@ -68,7 +68,8 @@ class PromptCache:
                 "The saved prompt cache was made with other KV bits or another drafter. "
                 "The prompt will be read again to rebuild it."
             )
-        return Reuse(self._prefixes, settings, sequence, tokenizer, spare_bytes)
+        most = self._plan.most_snapshots
+        return Reuse(self._prefixes, settings, sequence, tokenizer, spare_bytes, most)
 
     def _adopt(self, stored: StoredEntry, drafter: Drafter | None) -> None:
         caches = [self._trunk.make_cache()]

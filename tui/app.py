@@ -61,7 +61,8 @@ class ChatApp(App[None]):
         logger.setLevel(logging.INFO)
         settings = SettingsFile(self.launch.folder, self.launch.overrides)
         self.theme = settings.current.theme
-        self.controller = Controller(self.worker, History(self.launch.folder), settings)
+        history = History(self.launch.folder, on_delete=self.worker.chat_caches.forget)
+        self.controller = Controller(self.worker, history, settings)
         self.controller.load(self.launch.model or ModelChoice(settings.current.model))
         self.chat_screen = ChatScreen(self.controller, self._earlier_prompts())
         await self.push_screen(self.chat_screen)

@@ -62,6 +62,7 @@ class Controller:
         self.trend, self._can_race = self.activity.trend, None
         if replaced is None:  # an old answer stays on disk until the new one has begun
             self._save()
+        job.chat_id = self.chat.id
         self.worker.submit(job)
 
     def regenerate(self) -> None:

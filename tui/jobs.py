@@ -34,7 +34,7 @@ class Token(NamedTuple):
 
 class LoadedModel(NamedTuple):
     name: str
-    context_length: int | None
+    context_length: int
     drafter: str | None
     kernels: str
     can_think: bool
@@ -61,6 +61,7 @@ class AnswerJob(Job):
     prompt: str
     settings: Settings
     is_retry: bool = False
+    chat_id: int | None = None
 
 
 @dataclass(eq=False)

@@ -21,6 +21,8 @@ class Launch:
     kernels: str = "auto"
     asks_before_download: bool = True
     overrides: dict[str, Any] = field(default_factory=dict)  # of `Settings`
-    max_depth: int | None = None
+    memory: dict[str, Any] = field(default_factory=dict)  # `load_model`'s, for every model
+    draft_model: str | None = None
+    answer_options: dict[str, Any] = field(default_factory=dict)  # `stream_generate`'s
     logit_bias: dict[int, float] | None = None
     folder: Path = field(default_factory=data_dir)

@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from textual.message import Message
 
+from mlx_mtp.engine.depth import uses_head
 from mlx_mtp.errors import MTPError, first_line, notify
 from mlx_mtp.tui.jobs import (
     AnswerJob,
@@ -28,6 +29,7 @@ from mlx_mtp.tui.jobs import (
 from mlx_mtp.tui.launch import Launch
 from mlx_mtp.tui.palette import PALETTES
 from mlx_mtp.tui.settings import idle_settings
+from mlx_mtp.tui.storage.chat_caches import ChatCaches
 from mlx_mtp.tui.text.blocks import Code, Prose
 from mlx_mtp.tui.text.canvas import Canvas
 
@@ -47,7 +49,9 @@ class ModelWorker:
         self.default_sampling: dict[bool, dict[str, float]] = {}  # by whether thinking is on
         self.has_imported = threading.Event()
         self._launch, self._depth, self._post = launch, depth, post
+        self.chat_caches = ChatCaches(launch.folder)
         self._chat: Chat | None = None
+        self._answer_options: dict[str, Any] = {}
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="mlx-mtp model", daemon=True)
 
@@ -69,7 +73,7 @@ class ModelWorker:
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
             self._post(JobEnded(job, self._attempt(job)))
-        self._chat = None
+        self._unload()
         if mlx := sys.modules.get("mlx.core"):
             mlx.clear_streams()
 
@@ -96,13 +100,16 @@ class ModelWorker:
         elif self._chat is None:
             raise MTPError("No model is loaded. Choose one with Ctrl+L.")
         elif isinstance(job, AnswerJob):
-            _relay(self._answer(self._chat, job), job)
+            self.chat_caches.switch_to(job.chat_id, self._chat.prompt_cache)
+            self.chat_caches.grew_to(_relay(self._answer(self._chat, job), job))
         elif isinstance(job, RaceJob):
             _relay(self._chat.replay(depth="off", max_tokens=job.length, **_controls(job)), job)
 
     def _load(self, job: LoadJob) -> None:
         from mlx_mtp import Chat
+        from mlx_mtp.chat.templates import reads
         from mlx_mtp.checkpoints.loader import load_model
+        from mlx_mtp.drafting import choose_drafting, load_draft_model
         from mlx_mtp.progress import watch_downloads
 
         label = f"Loading {job.choice.source or 'the model'}"
@@ -116,30 +123,37 @@ class ModelWorker:
             job.progress = downloading if done < total else Progress(label)
 
         self._unload()  # two models may not fit in memory
+        launch, confirm = self._launch, partial(self._confirm, job)
+        kind = launch.answer_options.get("drafter", "auto")
+        options = {"head": uses_head(kind, launch.draft_model is not None), **job.choice.options}
         with watch_downloads(on_download):
             model, tokenizer = load_model(
                 job.choice.source,
-                kernels=self._launch.kernels,
-                confirm=lambda repo, size: self._confirm(job, repo, size),
-                **job.choice.options,
+                kernels=launch.kernels,
+                confirm=confirm,
+                **launch.memory,
+                **options,
             )
+            draft_model = load_draft_model(launch.draft_model, launch.kernels, confirm)
+        drafting = choose_drafting(model, tokenizer, kind, draft_model, None)
+        self._answer_options = launch.answer_options | {"draft_model": draft_model}
         self._chat = Chat(model, tokenizer)
-        can_think = tokenizer.has_thinking and "enable_thinking" in str(tokenizer.chat_template)
+        can_think = tokenizer.has_thinking and reads(tokenizer, "enable_thinking")
         self.default_sampling = {
             on: model.default_sampling(on if can_think else tokenizer.has_thinking)
             for on in (True, False)
         }
-        drafter = model.drafter.name if model.drafter else None
-        trunk = model.trunk
-        self.model = LoadedModel(
-            model.name, trunk.context_length, drafter, trunk.kernels.name, can_think
-        )
+        limit = model.context_limit(launch.answer_options.get("kv_bits"), bool(drafting.drafter))
+        kernels = model.trunk.kernels.name
+        self.model = LoadedModel(model.name, limit, drafting.name, kernels, can_think)
 
     def _unload(self) -> None:
-        import mlx.core as mx
-
         if self._chat is not None:
+            import mlx.core as mx
+
+            self.chat_caches.close(self._chat.prompt_cache)
             self._chat = self.model = None
+            self._answer_options = {}
             gc.collect()
             mx.clear_cache()
             mx.reset_peak_memory()
@@ -179,7 +193,7 @@ class ModelWorker:
             job.prompt,
             max_tokens=settings.max_tokens or -1,
             depth=self._depth,
-            max_depth=self._launch.max_depth,
+            **self._answer_options,
             **sampling_options(sampling),
             **_controls(job),
         )
@@ -207,9 +221,13 @@ def _controls(job: Job) -> dict[str, Any]:
     return {"cancel": job.cancel, "prompt_progress_callback": on_prefill}
 
 
-def _relay(responses: "Responses", job: Job) -> None:
+def _relay(responses: "Responses", job: Job) -> int:
+    """Returns the length of the context, or 0 if nothing was written."""
+    length = 0
     with closing(responses):
         for r in responses:
+            length = r.prompt_tokens + r.generation_tokens
             job.tokens.append(
                 Token(r.token, r.reasoning, r.content, r.from_draft, r.finish_reason, r.stats)
             )
+    return length

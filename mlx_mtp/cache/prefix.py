@@ -26,6 +26,7 @@ class Entry:
     answer_start: int  # a prompt that agrees this far has replaced or extended the answer
     forks: Collection[int] = ()  # the snapshots to give up last
     snapshots: dict[int, list[Contents]] = field(default_factory=dict)
+    most_snapshots: int = MOST_SNAPSHOTS
     in_use: bool = True
 
     @property
@@ -39,7 +40,7 @@ class Entry:
     def take_snapshot(self) -> None:
         if self.needs_snapshots:
             self.snapshots[self.caches[0].length] = [cache.snapshot() for cache in self.caches]
-            if len(self.snapshots) > MOST_SNAPSHOTS:
+            if len(self.snapshots) > self.most_snapshots:
                 self.drop_snapshot()
 
     def drop_snapshot(self) -> None:

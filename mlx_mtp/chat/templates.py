@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+
+import jinja2
+import jinja2.meta
 
 from mlx_mtp.errors import MTPError, first_line, notify
 
 # Arguments of `apply_chat_template` itself, which would change what it returns.
 _RESERVED = {"tokenize", "add_generation_prompt", "conversation", "messages", "chat_template"}
+_SWITCHES = ("enable_thinking", "preserve_thinking")
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
@@ -31,11 +36,11 @@ def render(
     if reserved := _RESERVED & set(options):
         raise MTPError(f"{min(reserved)} is not a template option. Leave it out.")
     # Templates test for false itself, so "false" or 0 would leave thinking on.
-    if not isinstance(options.get("enable_thinking", False), bool):
-        raise MTPError("enable_thinking must be true or false, with no quotes.")
-    source = tokenizer.chat_template
+    for key in _SWITCHES:
+        if not isinstance(options.get(key, False), bool):
+            raise MTPError(f"{key} must be true or false, with no quotes.")
     for key in options:
-        if isinstance(source, str) and not re.search(rf"\b{re.escape(key)}\b", source):
+        if not reads(tokenizer, key):
             notify(f"This model's chat template never reads {key!r}, so it has no effect.")
     try:
         return tokenizer.apply_chat_template(
@@ -48,9 +53,26 @@ def render(
         ) from None
 
 
+def reads(tokenizer: Any, option: str) -> bool:
+    """Whether the template has a use for an option. One that is not Jinja is trusted to."""
+    source = tokenizer.chat_template
+    return not isinstance(source, str) or option in _variables(source)
+
+
 def opens_thinking(tokenizer: Any, rendered: str) -> bool:
     """Whether the answer to this prompt starts inside a thinking block."""
     return bool(tokenizer.has_thinking and rendered.rstrip().endswith(tokenizer.think_start))
+
+
+@lru_cache(maxsize=8)
+def _variables(source: str) -> set[str]:
+    # The `generation` tag is an extension of transformers' that renders only its contents.
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)
+    try:
+        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+        return jinja2.meta.find_undeclared_variables(tree)
+    except jinja2.TemplateError:
+        return set(re.findall(r"\w+", source))
 
 
 def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:

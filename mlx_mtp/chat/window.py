@@ -31,7 +31,9 @@ class Window:
         room = limit - min(limit // 4, _MOST_ANSWER_ROOM, max_tokens if max_tokens > 0 else limit)
         if first < turns[-1] and count_tokens(messages[first:]) > room:
             turn = bisect_left(
-                turns[:-1], True, key=lambda at: count_tokens(messages[at:]) <= _SHARE_AFTER_CUT * room
+                turns[:-1],
+                True,
+                key=lambda at: count_tokens(messages[at:]) <= _SHARE_AFTER_CUT * room,
             )
             first = turns[turn]
             if count_tokens(messages[first:]) < limit:  # or else the prompt is about to be refused

@@ -6,13 +6,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from mlx_mtp.cli import options
-from mlx_mtp.engine.depth import parse_max_depth
+from mlx_mtp.cli.terminal import say
 from mlx_mtp.errors import MTPError
 
 if TYPE_CHECKING:
     from mlx_mtp.tui.launch import Launch, ModelChoice
 
-_WAIT_FOR_MODEL_S = 1.0
+_WAIT_FOR_MODEL_S, _WAIT_FOR_SAVE_S = 1.0, 120.0
+_ANSWER_OPTIONS = ("max_depth", "drafter", "kv_bits", "thinking_budget")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,10 @@ def run(args: argparse.Namespace) -> int:
     app = ChatApp(launch)
     app.run()
     status = app.return_code or 0
-    if not app.worker.join(_WAIT_FOR_MODEL_S):
+    if not app.worker.join(_WAIT_FOR_MODEL_S) and app.worker.chat_caches.is_unsaved:
+        say("saving this chat's cache, so that it resumes quickly (Ctrl+C skips)")
+        app.worker.join(_WAIT_FOR_SAVE_S)
+    if not app.worker.join(0):
         # It is in a step that cannot be stopped, such as a compile. The chat is already saved.
         sys.stdout.flush()
         os._exit(status)
@@ -50,15 +54,18 @@ def launch_from(args: argparse.Namespace) -> "Launch":
     overrides = {name: value for name, value in flags.items() if value is not None}
     if args.max_tokens == -1:
         overrides["max_tokens"] = None
-    if args.chat_template_config is not None:
-        overrides |= template_changes(args.chat_template_config)
-    parse_max_depth(args.max_depth, Settings(**overrides).depth)
+    if args.chat_template_config is not None or options.template_options(args):
+        overrides |= template_changes(options.template_options(args))
+    options.check_engine_arguments(args)
+    Settings(**overrides)
     return Launch(
         model=_model_from(args),
         kernels=args.kernels,
         asks_before_download=not args.yes,
         overrides=overrides,
-        max_depth=args.max_depth,
+        memory=options.memory_options(args),
+        draft_model=args.draft_model,
+        answer_options={name: getattr(args, name) for name in _ANSWER_OPTIONS},
         logit_bias=args.logit_bias,
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_mtp.cli import options
 from mlx_mtp.cli.terminal import printable
-from mlx_mtp.engine.depth import parse_depth, parse_max_depth
+from mlx_mtp.engine.depth import parse_depth
 from mlx_mtp.errors import MTPError, notify
 from mlx_mtp.files import decode_text
 
@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print one JSON object at the end instead")
     add("--ignore-chat-template", action="store_true", help="continue the prompt as plain text")
+    add(
+        "--prompt-cache-file",
+        metavar="FILE",
+        help="keep the model's cache here, so that a prompt with the same start is read quickly",
+    )
     options.add_model_arguments(parser)
     options.add_sampling_arguments(parser)
 
@@ -39,13 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     message = _read_prompt(args.prompt)
     _check_before_loading(args)
-    from mlx_mtp.api import stream_generate
+    from mlx_mtp.api import PromptCache, stream_generate
     from mlx_mtp.engine.stats import summary
 
-    model, tokenizer = options.load_from(args, find_head=parse_depth(args.depth) != 0)
+    needs_head = parse_depth(args.depth) != 0 or args.prompt_cache_file or args.drafter == "mtp"
+    model, tokenizer = options.load_from(args, find_head=bool(needs_head))
     prompt, thinking = _encode_prompt(tokenizer, message, args)
     defaults = model.default_sampling(thinking)
     options.report_idle_sampling_flags(args, defaults)
+    prompt_cache = None
+    if args.prompt_cache_file is not None:
+        prompt_cache = PromptCache(model, sys.maxsize)  # it holds this one prompt
+        prompt_cache.load(args.prompt_cache_file)
+    engine_options = options.engine_options(args)
 
     pieces, tokens = [], []
     with _prompt_progress() as on_progress:
@@ -54,10 +65,11 @@ def run(args: argparse.Namespace) -> int:
             tokenizer,
             prompt,
             args.max_tokens,
-            depth=args.depth,
-            max_depth=args.max_depth,
+            prompt_cache=prompt_cache,
+            thinking_budget=args.thinking_budget,
             stop=args.stop,
             prompt_progress_callback=on_progress,
+            **engine_options,
             **options.sampling_from(args, defaults),
         )
         with closing(responses):
@@ -73,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         _write("\n")
         print(summary(last.stats), file=sys.stderr)
+    if prompt_cache is not None:
+        prompt_cache.save(args.prompt_cache_file)
     return 0
 
 
@@ -89,26 +103,28 @@ def _read_prompt(argument: str) -> str:
 
 def _check_before_loading(args: argparse.Namespace) -> None:
     """A mistyped value should not cost a download."""
-    parse_max_depth(args.max_depth, args.depth)
+    options.check_engine_arguments(args)
     fixed_depth = parse_depth(args.depth)
     if fixed_depth is not None and args.max_depth is not None:
         notify("--max-depth has no effect at a fixed --depth.")
     if fixed_depth == 0 and (args.head is not None or args.head_norms != "auto"):
         notify("The head makes no drafts at --depth off.")
+    if fixed_depth == 0 and (args.draft_model is not None or args.drafter not in ("auto", "none")):
+        notify("The drafter makes no drafts at --depth off.")
     if args.max_tokens < 1 and args.max_tokens != -1:
         raise MTPError(
             f"--max-tokens must be 1 or more, or -1 for no limit, not {args.max_tokens}."
         )
-    if args.ignore_chat_template and _uses_template(args):
+    if _uses_template(args) and args.ignore_chat_template:
         raise MTPError(
-            "--system-prompt and --chat-template-config need the chat template. "
+            "--system-prompt and template options need the chat template. "
             "Leave out --ignore-chat-template."
         )
     options.sampling_from(args, defaults={})
 
 
 def _uses_template(args: argparse.Namespace) -> bool:
-    return args.system_prompt is not None or bool(args.chat_template_config)
+    return args.system_prompt is not None or bool(options.template_options(args))
 
 
 def _encode_prompt(
@@ -120,7 +136,7 @@ def _encode_prompt(
     if not tokenizer.has_chat_template and not args.ignore_chat_template:
         if _uses_template(args):
             raise MTPError(
-                "This model has no chat template for --system-prompt or --chat-template-config. "
+                "This model has no chat template for --system-prompt or template options. "
                 "Put everything in --prompt."
             )
         notify("This model has no chat template, so it continues the prompt as plain text.")
@@ -129,7 +145,7 @@ def _encode_prompt(
     messages = [{"role": "user", "content": message}]
     if args.system_prompt is not None:
         messages.insert(0, {"role": "system", "content": args.system_prompt})
-    text = templates.render(tokenizer, messages, args.chat_template_config)
+    text = templates.render(tokenizer, messages, options.template_options(args))
     return templates.encode_rendered(tokenizer, text), templates.opens_thinking(tokenizer, text)
 
 

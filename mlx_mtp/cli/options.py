@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mlx_mtp.cli.terminal import confirm_download, is_interactive
-from mlx_mtp.errors import notify
+from mlx_mtp.engine.depth import DRAFTERS, check_drafter, parse_depth, parse_max_depth, uses_head
+from mlx_mtp.errors import MTPError, notify
 
 if TYPE_CHECKING:
+    from mlx_mtp.checkpoints.hub import ConfirmDownload
     from mlx_mtp.checkpoints.loader import Model
 
 _FILTERS = ("top_p", "top_k", "min_p")
@@ -30,12 +32,21 @@ def add_model_arguments(parser: argparse.ArgumentParser, with_head: bool = True)
         )
     add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
     add("--yes", "-y", action="store_true", help="do not ask before a large download")
+    add(
+        "--max-context",
+        type=at_least(2),
+        metavar="N",
+        help="the most tokens, prompt and answer together (default: what fits in memory)",
+    )
+    add("--ignore-memory-limit", action="store_true", help="run what the memory plan would refuse")
+    add("--no-wire-memory", action="store_true", help="on a Mac, let macOS page the model out")
 
 
 def load_from(args: argparse.Namespace, find_head: bool = True) -> tuple["Model", Any]:
     from mlx_mtp.checkpoints.loader import load_model
 
     head = getattr(args, "head", None)
+    find_head = find_head and _uses_head(args)
     return load_model(
         args.model,
         head=find_head if head is None else head,
@@ -43,8 +54,25 @@ def load_from(args: argparse.Namespace, find_head: bool = True) -> tuple["Model"
         kernels=args.kernels,
         adapter_path=args.adapter_path,
         revision=args.revision,
-        confirm=confirm_download if is_interactive() and not args.yes else None,
+        confirm=confirmation(args),
+        **memory_options(args),
     )
+
+
+def confirmation(args: argparse.Namespace) -> "ConfirmDownload | None":
+    """None when there is nobody to ask."""
+    if args.yes:
+        return lambda repo, size: True
+    return confirm_download if is_interactive() else None
+
+
+def memory_options(args: argparse.Namespace) -> dict[str, Any]:
+    """For `load_model`."""
+    return {
+        "max_context": args.max_context,
+        "ignore_memory_limit": args.ignore_memory_limit,
+        "wire_memory": not args.no_wire_memory,
+    }
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,12 +127,6 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system-prompt", metavar="TEXT", help="a system message to put first")
     add(
-        "--chat-template-config",
-        type=json_object,
-        metavar="JSON",
-        help="options for the template, such as '{\"enable_thinking\": false}'",
-    )
-    add(
         "--max-tokens",
         "-m",
         type=int,
@@ -112,19 +134,74 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="end an answer after this many (default: when the model stops)",
     )
+    add_template_arguments(parser)
+    add_engine_arguments(parser)
+
+
+def add_template_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("template and thinking").add_argument
+    switch = argparse.BooleanOptionalAction
+    add("--thinking", dest="enable_thinking", action=switch, help="think before answering")
+    add("--preserve-thinking", action=switch, help="show the model its thinking in earlier turns")
+    add("--reasoning-effort", metavar="LEVEL", help="one that the template knows, such as low")
     add(
-        "--depth",
-        type=lambda text: int(text) if text.isdecimal() else text.lower(),
+        "--thinking-budget", type=at_least(0), metavar="N", help="close the thinking after N tokens"
+    )
+    add("--chat-template-config", type=json_object, metavar="JSON", help="any other options")
+
+
+def template_options(args: argparse.Namespace) -> dict[str, Any]:
+    given = dict(args.chat_template_config or {})
+    for name in ("enable_thinking", "preserve_thinking", "reasoning_effort"):
+        if (value := getattr(args, name)) is not None and given.setdefault(name, value) != value:
+            raise MTPError(f"A flag and --chat-template-config disagree on {name}. Leave one out.")
+    return given
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser, with_depth: bool = True) -> None:
+    add = parser.add_argument_group("drafting and cache").add_argument
+    if with_depth:
+        add(
+            "--depth",
+            type=lambda text: int(text) if text.isdecimal() else text.lower(),
+            default="auto",
+            help="tokens to draft each round: auto (the default), off, or 0 to 15",
+        )
+    add("--max-depth", type=int, metavar="N", help="the most that auto may draft (default: 7)")
+    add(
+        "--drafter",
+        type=str.lower,
+        choices=DRAFTERS,
         default="auto",
-        help="tokens to draft each round: auto (the default), off, or 0 to 15",
+        help="auto takes the head or --draft-model, and n-gram lookup where that is faster",
     )
-    add_max_depth_argument(parser)
+    add("--draft-model", metavar="MODEL", help="a smaller model with the same vocabulary")
+    add("--kv-bits", type=int, choices=(8, 4), help="quantize the KV cache, for longer contexts")
 
 
-def add_max_depth_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--max-depth", type=int, metavar="N", help="the most that auto may draft (default: 7)"
-    )
+def check_engine_arguments(args: argparse.Namespace) -> None:
+    """Before loading, since a mistyped value should not cost a download."""
+    depth = getattr(args, "depth", None)
+    depth = "auto" if depth is None else depth
+    parse_max_depth(args.max_depth, depth)
+    check_drafter(args.drafter, args.draft_model is not None, parse_depth(depth))
+    if not _uses_head(args) and (args.head is not None or args.head_norms != "auto"):
+        raise MTPError("The head would make no drafts beside that drafter. Leave out --head.")
+
+
+def _uses_head(args: argparse.Namespace) -> bool:
+    return "drafter" not in args or uses_head(args.drafter, args.draft_model is not None)
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """For `stream_generate`. This loads the draft model."""
+    from mlx_mtp.drafting import load_draft_model
+
+    names = ("depth", "max_depth", "drafter", "kv_bits")
+    draft_model = load_draft_model(args.draft_model, args.kernels, confirmation(args))
+    return {name: getattr(args, name) for name in names if name in args} | {
+        "draft_model": draft_model
+    }
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -154,3 +231,7 @@ def _token_biases(text: str) -> dict[int, float]:
         return {int(token): bias for token, bias in json_object(text).items()}
     except ValueError:
         raise argparse.ArgumentTypeError("needs token ids as its keys") from None
+
+
+def add_max_depth_argument(parser: argparse.ArgumentParser) -> None:
+    add_engine_arguments(parser, with_depth=False)

@@ -44,6 +44,10 @@ def check_drafter(kind: object, has_draft_model: bool, fixed_depth: int | None) 
         raise MTPError(f"The drafter `none` cannot draft at depth {fixed_depth}. Leave one out.")
 
 
+def uses_head(kind: str, has_draft_model: bool) -> bool:
+    return kind in ("auto", "mtp") and not has_draft_model
+
+
 def _is_depth(value: object) -> bool:
     return (
         isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) <= MAX_DEPTH

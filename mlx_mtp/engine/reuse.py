@@ -24,12 +24,14 @@ class Reuse:
         sequence: Sequence,
         tokenizer: Any,
         spare_bytes: int,
+        most_snapshots: int,
     ) -> None:
         self._prefixes, self._sequence, self._spare_bytes = prefixes, sequence, spare_bytes
         own = None if sequence.draft_state is None else sequence.draft_state.cache
         caches = [sequence.cache] if own is None else [sequence.cache, own]
         self._forks = fork_points(sequence.tokens, tokenizer)
         self._entry = Entry(settings, sequence.tokens, caches, self._forks[0], self._forks)
+        self._entry.most_snapshots = most_snapshots
         self._in_answer = len(sequence.tokens)  # the position of the last such snapshot
 
     def available(self) -> int:

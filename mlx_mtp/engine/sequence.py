@@ -62,7 +62,7 @@ class Sequence:
         self.stats = Stats(
             prompt_tokens=len(prompt),
             cached_tokens=cache.length,
-            drafter=drafter.name if drafter else NGRAM.name if looks_up else None,
+            drafter=None if drafter is None else drafter.name,
             kernels=chooser.kernels.name,
             exact=chooser.kernels.exact and chooser.foreign is None,
             seed=chooser.seed,

@@ -10,6 +10,7 @@ def private_folders(tmp_path, monkeypatch):
     """Exports go to the working folder, and nothing may go to the real data folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("platformdirs.user_data_path", lambda name: tmp_path / "data")
+    monkeypatch.setattr("mlx_mtp.tui.storage.chat_caches.cache_dir", lambda: tmp_path / "cache")
     monkeypatch.delenv("NO_COLOR", raising=False)
 
 

@@ -172,7 +172,8 @@ class ChatScreen(Screen[None]):
     def action_depth(self, depth: int | str) -> None:
         model = self.controller.worker.model
         if model and not model.drafter and depth not in ("auto", "off"):
-            self.controller.note("This model has no head, so it runs at depth 0 whatever is set.")
+            self.controller.note("Nothing drafts for this model, so it runs at depth 0 only.")
+            return
         self._change(depth=depth)
 
     def action_thinking(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +35,8 @@ class ChatListing(NamedTuple):
 
 
 class History:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, on_delete: Callable[[int], None] = lambda _: None) -> None:
+        self._on_delete = on_delete
         self._database = Database(folder / "history.sqlite3")
 
     def close(self) -> None:
@@ -64,6 +66,7 @@ class History:
 
     def delete(self, chat_id: int) -> None:
         self._change("DELETE FROM chats WHERE id = ?", chat_id)
+        self._on_delete(chat_id)
 
     def recent_prompts(self, count: int = 100) -> list[str]:
         """Oldest first."""
@@ -73,6 +76,8 @@ class History:
 
     def _forget(self, chat: Conversation) -> None:
         self._change("DELETE FROM chats WHERE id = ? AND revision = ?", chat.id, chat.revision)
+        if chat.id is not None:
+            self._on_delete(chat.id)
         chat.id = None
 
     def _change(self, statement: str, *values: object) -> None:

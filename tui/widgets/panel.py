@@ -105,7 +105,7 @@ class LivePanel(_Gauge):
     def _machine(self, canvas: Canvas) -> list[Strip]:
         figures, model = self._reading.figures, self._reading.model
         used = figures.get("prompt_tokens", 0) + figures.get("generated_tokens", 0)
-        limit = f" / {model.context_length:,}" if model and model.context_length else ""
+        limit = f" / {model.context_length:,}" if model and model.context_length < 10**9 else ""
         exactness = {True: ", exact", False: ", not exact", None: ""}[figures.get("exact")]
         return [
             _row(canvas, "Context", f"{used:,}{limit}"),
