@@ -1,10 +1,13 @@
 """Loading a model outside our families, with mlx-lm's own loader."""
 
 import contextlib
+import copy
 import io
+import textwrap
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import utils
 
 from mlx_mtp.errors import MTPError, first_line, notify
@@ -44,9 +47,10 @@ def load_stock(
         model, _ = utils.load_model(folder, lazy=True, trust_remote_code=False)
         trunk = StockTrunk(model, _context_length(config))
     except Exception as error:  # each model has its own ways to reject a config or a tensor
+        # The tensors that it missed or could not place are listed a line each.
+        gist = textwrap.shorten(str(error), 160, placeholder=" ...") or first_line(error)
         raise MTPError(
-            f"mlx-lm cannot load {name} ({first_line(error)}). "
-            "Download it again, or use another conversion."
+            f"mlx-lm cannot load {name} ({gist}). Use an MLX conversion that mlx-lm runs."
         ) from None
     if adapter is not None:
         try:
@@ -58,6 +62,20 @@ def load_stock(
             ) from None
     notify(f"{name} is a {config['model_type']!r} model. {what_stock_means(trunk)}")
     return trunk
+
+
+def empty_stock(config: dict[str, Any], name: str) -> StockTrunk:
+    """A trunk from the config alone, for its caches' sizes. Its weights are never computed."""
+    model_class, args_class = utils._get_classes(config)
+    try:
+        model = model_class(args_class.from_dict(copy.deepcopy(config)))
+        is_wide = (config.get("dtype") or config.get("torch_dtype")) in ("float32", None)
+        model.set_dtype(mx.float32 if is_wide else mx.bfloat16)
+        return StockTrunk(model, _context_length(config))
+    except Exception as error:
+        raise MTPError(
+            f"The config.json of {name} is not usable ({first_line(error)}). Download it again."
+        ) from None
 
 
 def what_stock_means(trunk: StockTrunk) -> str:

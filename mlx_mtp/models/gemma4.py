@@ -12,7 +12,7 @@ from mlx_lm.models.gemma4_text import geglu, logit_softcap
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.operands import AttentionSpec, Norm
 from mlx_mtp.models.batch import Batch
-from mlx_mtp.models.gemma4_attention import KeysAndValues, Queries, Written, attention_specs
+from mlx_mtp.models.gemma4_attention import KeysAndValues, NewRows, Queries, attention_specs
 from mlx_mtp.models.trunk import Trunk, run_layers
 from mlx_mtp.models.weights import Weights, WeightsError
 
@@ -127,7 +127,7 @@ class _Pass(Batch):
     """What the layers of one pass share, besides the residual stream."""
 
     layer_inputs: Any = None
-    written: dict[str, Written] = field(default_factory=dict)  # the latest of each kind
+    new_rows: dict[str, NewRows] = field(default_factory=dict)  # the latest of each kind
 
 
 class Gemma4Layer(Block):
@@ -146,8 +146,9 @@ class Gemma4Layer(Block):
         normed = kernels.rms_norm(x, self.input_norm)
         if self.mixer is not None:
             caches = [cache.layers[index] for cache in batch.caches]
-            batch.written[self.kind] = self.mixer(normed, batch, caches)
-        x = self.after_attention(kernels, x, self.queries(normed, batch, batch.written[self.kind]))
+            batch.new_rows[self.kind] = self.mixer(normed, batch, caches)
+        attended = self.queries(normed, batch, batch.new_rows[self.kind], self.mixer is not None)
+        x = self.after_attention(kernels, x, attended)
         if self.input_gate is not None:
             x = self.input_gate(kernels, x, batch.layer_inputs[self.number])
         return x * self.scalar
@@ -170,6 +171,12 @@ class Gemma4(Trunk):
         self.embedding_scale = mx.array(args.hidden_size**0.5, self.dtype)
         has_inputs = args.hidden_size_per_layer_input
         self.layer_inputs = LayerInputs(weights["model"], args) if has_inputs else None
+
+    @classmethod
+    def sanitize(cls, stock: Any, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+        """Experts arrive stacked under the name that mlx-lm's other families use."""
+        named = {key.replace("switch_mlp", "experts.switch_glu"): x for key, x in tensors.items()}
+        return stock.sanitize(named)
 
     def make_layer(self, weights: Weights, index: int) -> Gemma4Layer:
         return Gemma4Layer(weights, self.args, self.specs[self.args.layer_types[index]], index)

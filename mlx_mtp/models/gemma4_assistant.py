@@ -52,7 +52,9 @@ class Assistant:
         seen = {}
         for kind in set(self.kinds):
             layer: Any = cache.layers[self.trunk.last_cache[kind]]
-            first = -self.specs[kind].window
+            # As in transformers, the window does not count the newest key.
+            window = self.specs[kind].window
+            first = -window - 1 if window else 0
             keys, values = layer.read()
             seen[kind] = keys[None, :, first:], values[None, :, first:]
         return Context(cache.length, seen)
@@ -78,7 +80,7 @@ class Assistant:
         return logits, kernels.matmul(x, self.post_projection)
 
     def _attend(self, q: mx.array, kind: str, context: Context) -> mx.array:
-        # The attention kernel always appends to the cache, and a draft's bits do not matter.
+        # The attention kernel puts a query's own key in the cache, and these have none.
         keys, values = context.keys_and_values[kind]
         turned = self.specs[kind].rope.rotate(q[None, :, None], offset=context.position)
         y = mx.fast.scaled_dot_product_attention(turned.astype(keys.dtype), keys, values, scale=1.0)

@@ -40,8 +40,8 @@ def attention_specs(args: Any) -> dict[str, AttentionSpec]:
     }
 
 
-class Written(NamedTuple):
-    """What a layer put in its caches in this pass, for the layers that share them."""
+class NewRows(NamedTuple):
+    """A layer's new keys and values in this pass, and the caches that have room for them."""
 
     spec: AttentionSpec
     rows: mx.array  # [keys, values], as the kernel takes them
@@ -57,12 +57,12 @@ class Queries:
         self.q_norm = weights.norm("q_norm", spec.head_dim, args.rms_norm_eps)
         self.o_proj = kernels.pack(weights.matrix("o_proj", (size, spec.query_width)))
 
-    def __call__(self, x: mx.array, batch: Batch, written: Written) -> mx.array:
+    def __call__(self, x: mx.array, batch: Batch, new: NewRows, appends: bool) -> mx.array:
         """The heads' outputs, before `o_proj`."""
-        spec = replace(written.spec, q_norm=self.q_norm)
-        qkv = mx.concatenate([batch.kernels.matmul(x, self.q_proj), written.rows], axis=-1)
+        spec = replace(new.spec, q_norm=self.q_norm, appends=appends)
+        qkv = mx.concatenate([batch.kernels.matmul(x, self.q_proj), new.rows], axis=-1)
         # Each sequence's window starts at its own position, so each has a call of its own.
-        shares = zip(batch.split(qkv), written.caches, strict=True)
+        shares = zip(batch.split(qkv), new.caches, strict=True)
         return join([_attend(batch, rows, spec, cache) for rows, cache in shares])
 
 
@@ -80,14 +80,14 @@ class KeysAndValues:
         sizes = (self.spec.kv_heads, self.spec.head_dim, self.dtype)
         return WindowCache(*sizes, self.spec.window) if self.spec.window else KVCache(*sizes)
 
-    def __call__(self, x: mx.array, batch: Batch, caches: Sequence[Any]) -> Written:
+    def __call__(self, x: mx.array, batch: Batch, caches: Sequence[Any]) -> NewRows:
         width = self.spec.kv_heads * self.spec.head_dim
         both = self.kv_proj(batch.kernels, x, None)
         values = both[:, -width:].reshape(len(x), self.spec.kv_heads, -1)
         values = batch.kernels.rms_norm(values, self.v_norm).flatten(1)
         for cache, rows in zip(caches, batch.rows, strict=True):
             cache.extend(rows)
-        return Written(self.spec, mx.concatenate([both[:, :width], values], axis=-1), caches)
+        return NewRows(self.spec, mx.concatenate([both[:, :width], values], axis=-1), caches)
 
 
 class _LaterRope(Rope):

@@ -1,0 +1,33 @@
+"""Gemma 4 through the Metal launchers: shared KV, a window that has dropped a block, experts."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_mtp import load
+from mlx_mtp.models.batch import Batch
+from tests import tiny_gemma
+from tests.metal.device import QUICK, unchecked_kernels
+from tests.scripted import bits
+
+TOKENS = mx.array(np.random.RandomState(1).randint(0, 256, 331).astype(np.uint32))
+
+
+def logits_of(trunk, widths):
+    """The window drops a block before the pass that starts at 328 or later."""
+    cache, rows = trunk.make_cache(), []
+    trunk(TOKENS[:326], Batch.of_prompt(trunk.kernels, cache, 326))
+    for width in widths:
+        ids = TOKENS[cache.length : cache.length + width]
+        rows.append(trunk.logits(trunk(ids, Batch(trunk.kernels, [cache], [width]))))
+    return mx.concatenate(rows)
+
+
+@pytest.mark.parametrize("variant", ["small", "moe"])
+def test_logits_are_the_references_and_the_same_at_any_width(tmp_path, load_with, variant):
+    folder = tiny_gemma.write_gemma(tmp_path, variant, num_attention_heads=2)
+    trunk = load_with(folder, unchecked_kernels(QUICK))[0].trunk
+    ours = logits_of(trunk, [1, 1, 2, 1])
+    assert np.array_equal(bits(ours), bits(logits_of(trunk, [5])))
+    expected = logits_of(load(folder, kernels="reference")[0].trunk, [5])
+    assert mx.abs(ours - expected).max() < 2e-3 * mx.abs(expected).max()
