@@ -73,8 +73,11 @@ set_up() {
   stamp="$venv/installed-${1:-base}"
   # The path counts too: an environment stops working when its folder moves.
   wanted="$root $(cksum <"$root/pyproject.toml")"
-  if [ -x "$venv/bin/python" ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then return; fi
-  say "setting up $venv (once)"
+  # Every extra includes the base install, and dev includes every extra.
+  for found in "$venv/installed-dev" "$venv/installed-"${1:-*}; do
+    if [ -x "$venv/bin/python" ] && [ "$(cat "$found" 2>/dev/null)" = "$wanted" ]; then return; fi
+  done
+  say "setting up $venv${1:+ for $1} (once)"
   if ! suitable_python "$venv/bin/python" || ! grep -qF "$venv" "$venv/bin/activate"; then
     make_venv
   fi

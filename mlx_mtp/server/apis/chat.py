@@ -1,0 +1,138 @@
+"""OpenAI's /v1/chat/completions."""
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, Field
+
+from mlx_mtp.chat.tools import ToolCall
+from mlx_mtp.server.apis import common, openai
+from mlx_mtp.server.apis.common import Arguments, Content, Count, Part, new_id
+from mlx_mtp.server.apis.openai import Flat
+from mlx_mtp.server.request import Effort, Event, Finish, Json, Reasoning, Request, Text
+
+
+class _Call(Part):
+    name: str
+    arguments: Arguments = {}
+
+
+class _PastCall(Part):
+    id: str = ""
+    function: _Call
+
+
+class _Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    reasoning: Content = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[_PastCall] = []
+    tool_call_id: str = ""
+
+    def for_template(self) -> Json:
+        message: Json = {"role": self.role.replace("developer", "system"), "content": self.content}
+        if self.role == "tool":
+            message["tool_call_id"] = self.tool_call_id
+        # A client that shows thinking inline sends it back so, and the template takes it out.
+        if self.role == "assistant" and (self.reasoning or not self.content.startswith("<think>")):
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                common.call_for_template(call.id, call.function.name, call.function.arguments)
+                for call in self.tool_calls
+            ]
+        return message
+
+
+class _Tool(Part):
+    type: Literal["function"] = "function"
+    function: common.Function
+
+
+class ChatBody(common.Body):
+    harmless = openai.HARMLESS | {"prediction"}
+    neutral = {"n": (1,), "modalities": (["text"],), "verbosity": ("medium",)}
+
+    messages: list[_Message] = Field(min_length=1)
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: common.Stops = []
+    logprobs: bool = False
+    top_logprobs: common.Rivals = 0
+    stream_options: openai.StreamOptions = openai.StreamOptions()
+    tools: list[_Tool] = []
+    tool_choice: Annotated[openai.ToolChoice, Flat] = openai.ToolChoice()
+    parallel_tool_calls: bool = True
+    response_format: Annotated[openai.Format, Flat] = openai.Format()
+    reasoning_effort: Effort | None = None
+    reasoning: openai.ReasoningOptions = openai.ReasoningOptions()
+    enable_thinking: bool | None = None
+    chat_template_kwargs: Json = {}
+
+    def request(self) -> Request:
+        shorthand = {"effort": self.reasoning_effort, "thinking": self.enable_thinking}
+        reasoning = self.reasoning.settings(self.thinking_budget)
+        reasoning |= {name: value for name, value in shorthand.items() if value is not None}
+        return self._request(
+            messages=[message.for_template() for message in self.messages],
+            template_options=self.chat_template_kwargs,
+            tools=[tool.function.tool() for tool in self.tools],
+            **self.tool_choice.settings(self.parallel_tool_calls),
+            schema=self.response_format.enforced(),
+            **reasoning,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stops=self.stop,
+            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+        )
+
+    def writer(self, model: str, prompt_tokens: int) -> common.Writer:
+        return _ChatWriter(model, self.stream_options.include_usage)
+
+
+class _ChatWriter(common.Writer):
+    ends_with_done = True
+
+    def __init__(self, model: str, has_usage_chunk: bool) -> None:
+        self._has_usage_chunk = has_usage_chunk
+        head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": model}
+        self._head = head | {"object": "chat.completion.chunk"}
+        self._message: Json = {"role": "assistant", "content": ""}
+        self._choice: Json = {"index": 0, "message": self._message, "logprobs": None}
+        self.whole = head | {"object": "chat.completion", "choices": [self._choice]}
+
+    def start(self) -> Iterator[Json]:
+        yield self._chunk({"role": "assistant", "content": ""})
+
+    def write(self, event: Event) -> Iterator[Json]:
+        message, choice = self._message, self._choice
+        match event:
+            case Reasoning(text):
+                message["reasoning_content"] = message.get("reasoning_content", "") + text
+                yield self._chunk({"reasoning_content": text})
+            case Text(text, logprobs):
+                message["content"] += text
+                entries = [common.logprob_json(entry) for entry in logprobs]
+                if entries:
+                    choice["logprobs"] = choice["logprobs"] or {"content": []}
+                    choice["logprobs"]["content"] += entries
+                yield self._chunk({"content": text}, {"content": entries} if entries else None)
+            case ToolCall(name):
+                function = {"name": name, "arguments": event.arguments_json}
+                call = {"id": new_id("call_"), "type": "function", "function": function}
+                calls = message.setdefault("tool_calls", [])
+                yield self._chunk({"tool_calls": [call | {"index": len(calls)}]})
+                calls.append(call)
+            case Finish():
+                if "tool_calls" in message:
+                    message["content"] = message["content"] or None
+                choice["finish_reason"] = reason = openai.finish_reason(event)
+                self.whole["usage"] = usage = openai.completion_usage(event)
+                yield self._chunk({}, reason=reason)
+                if self._has_usage_chunk:
+                    yield self._head | {"choices": [], "usage": usage}
+
+    def _chunk(self, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+        choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return self._head | {"choices": [choice]}

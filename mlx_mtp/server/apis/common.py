@@ -1,0 +1,203 @@
+"""What the APIs' bodies and replies share."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from mlx_mtp.chat.tools import Schema, Tool
+from mlx_mtp.server.request import Event, Json, Logprob, Refusal, Request, notify_once
+
+TOOL_NAME = r'^[^\s<>"]{1,256}$'
+_TEXT_KEYS = {"refusal": "refusal"} | dict.fromkeys(
+    ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
+)
+
+
+def refuse_content(kind: object) -> ValueError:
+    return ValueError(f"{str(kind)[:60]} content is not supported. Send text only")
+
+
+def text_of(content: object) -> object:
+    """A list of text parts as one string."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        part = part if isinstance(part, dict) else {"text": part}
+        if (key := _TEXT_KEYS.get(str(part.get("type", "text")))) is None:
+            raise refuse_content(part["type"])
+        if not isinstance(part.get(key), str):
+            raise ValueError(f"each part needs a string as its {key}")
+        texts.append(part[key])
+    return "\n".join(texts)
+
+
+def _arguments(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value.strip() or "{}", strict=False)
+    except (ValueError, RecursionError):
+        parsed = None
+    # A past call that was cut short must not end the conversation that holds it.
+    return parsed if isinstance(parsed, dict) else {"arguments": value}
+
+
+def listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Content = Annotated[str, BeforeValidator(text_of)]
+Arguments = Annotated[Json, BeforeValidator(_arguments)]
+Count = Annotated[int, Field(ge=1)]
+Rivals = Annotated[int, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1000)]],
+    BeforeValidator(listed),
+    Field(max_length=64),
+]
+
+
+class Part(BaseModel):
+    """Null means the same as leaving a field out. Keys such as cache_control are passed over."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: object) -> object:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class Function(Part):
+    name: str = Field(pattern=TOOL_NAME)
+    description: str = ""
+    parameters: Schema = {"type": "object", "properties": {}}
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class Body(Part):
+    """The fields that every API takes here, whether or not its owner defines them."""
+
+    # Fields that cannot change an answer, and fields that cannot while they have these values.
+    harmless: ClassVar[set[str]] = set()
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    model: str = ""
+    stream: bool = False
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    depth: Any = None
+    thinking_budget: int | None = Field(None, ge=0, lt=2**31)
+
+    @classmethod
+    def read(cls, data: object, ignored: Collection[str]) -> Self:
+        if not isinstance(data, dict):
+            raise Refusal("The body must be a JSON object.")
+        for name, value in data.items():
+            if name in cls.model_fields or name in cls.harmless or value is None:
+                continue
+            if name in ignored:
+                notify_once(f"Requests hold {name}, which is ignored, as --ignore-field asks.")
+            elif value not in cls.neutral.get(name, ()):
+                name = name[:100]
+                raise Refusal(
+                    f"{name} is not supported. Leave it out, or start the server with "
+                    f"--ignore-field {name}.",
+                    name,
+                    code="unsupported_parameter",
+                )
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))[:200]
+            problem = first["msg"].removeprefix("Value error, ")[:300]
+            raise Refusal(f"{where}: {problem}.", where) from None
+
+    @abstractmethod
+    def request(self) -> Request: ...
+
+    @abstractmethod
+    def writer(self, model: str, prompt_tokens: int) -> "Writer": ...
+
+    def _request(self, **own: Any) -> Request:
+        names = ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+        sampling = {name: getattr(self, name) for name in names} | {"temp": self.temperature}
+        if self.top_k is not None or self.top_p == 0:  # the engine reads 0 as no filter
+            sampling["top_k"] = 1 if self.top_p == 0 else max(self.top_k or 0, 0)
+        if self.seed not in (None, -1):
+            sampling["seed"] = (self.seed or 0) % 2**64
+        if self.logit_bias is not None:
+            sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        given = {name: value for name, value in sampling.items() if value is not None}
+        common = {"sampling": given, "depth": self.depth, "thinking_budget": self.thinking_budget}
+        return Request(**common | own)
+
+
+class Writer(ABC):
+    """Turns events into an API's stream. On the way it builds `whole`, the unstreamed reply."""
+
+    whole: Json
+    ends_with_done: ClassVar[bool] = False
+
+    def start(self) -> Iterator[Json]:
+        return iter(())
+
+    @abstractmethod
+    def write(self, event: Event) -> Iterator[Json]: ...
+
+    def keep_alive(self) -> Json | None:
+        """None sends a comment."""
+        return None
+
+    def fail(self, refusal: Refusal) -> Json:
+        return openai_error(refusal)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def call_for_template(call_id: str, name: str, arguments: Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant_turn(messages: list[Json]) -> Json:
+    """The assistant message at the end, added if need be, for parts that make up one turn."""
+    if not messages or messages[-1]["role"] != "assistant":
+        # Even when empty: without it, Qwen's templates cut the content at any "</think>".
+        messages.append({"role": "assistant", "content": "", "reasoning_content": ""})
+    return messages[-1]
+
+
+def add_text(message: Json, key: str, text: str) -> None:
+    message[key] = "\n".join(filter(None, (message[key], text)))
+
+
+def logprob_json(entry: Logprob, with_rivals: bool = True) -> Json:
+    rivals = {"top_logprobs": [logprob_json(rival, False) for rival in entry.rivals]}
+    own = {"token": entry.text, "logprob": entry.value, "bytes": list(entry.data)}
+    return own | rivals if with_rivals else own
+
+
+def openai_error(refusal: Refusal) -> Json:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    usual = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    error = {"message": str(refusal), "type": kinds.get(refusal.status, usual)}
+    return {"error": error | {"param": refusal.param, "code": refusal.code}}

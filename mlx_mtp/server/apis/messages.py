@@ -1,0 +1,258 @@
+"""Anthropic's /v1/messages."""
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from mlx_mtp.chat.tools import Schema, ToolCall
+from mlx_mtp.server.apis import common
+from mlx_mtp.server.apis.common import Content, Part, new_id
+from mlx_mtp.server.request import (
+    Effort,
+    Event,
+    Finish,
+    Json,
+    Reasoning,
+    Refusal,
+    Request,
+    Text,
+    notify_once,
+)
+
+# Claude Code starts its system prompt with this line. It changes with each request, and would
+# make the prefix cache miss.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def _block_type(kind: str) -> str:
+    if kind not in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result"):
+        raise common.refuse_content(kind)
+    return kind
+
+
+def _blocks(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _own_tool(kind: str) -> str:
+    if kind != "custom":
+        raise ValueError(f"{kind} is one of Anthropic's own tools. Give a tool an input_schema")
+    return kind
+
+
+class _Block(Part):
+    type: Annotated[str, AfterValidator(_block_type)]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: common.Arguments = {}
+    tool_use_id: str = ""
+    content: Content = ""
+    is_error: bool = False
+
+
+class _Message(Part):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[_Block], BeforeValidator(_blocks)]
+
+    def add_to(self, messages: list[Json]) -> None:
+        for block in self.content:
+            if block.type == "tool_result":
+                text = f"Error: {block.content}" if block.is_error else block.content
+                messages.append(
+                    {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
+                )
+            elif block.type == "tool_use":
+                call = common.call_for_template(block.id, block.name, block.input)
+                common.assistant_turn(messages).setdefault("tool_calls", []).append(call)
+            elif self.role == "assistant":
+                key = "content" if block.type == "text" else "reasoning_content"
+                common.add_text(common.assistant_turn(messages), key, block.text or block.thinking)
+            elif messages and messages[-1]["role"] == self.role:
+                common.add_text(messages[-1], "content", block.text)
+            else:
+                messages.append({"role": self.role, "content": block.text})
+
+
+class _Tool(common.Function):
+    type: Annotated[str, AfterValidator(_own_tool)] = "custom"
+    parameters: Schema = Field({"type": "object", "properties": {}}, alias="input_schema")
+
+
+class _ToolChoice(Part):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Part):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0, lt=2**31)
+
+
+class _Format(Part):
+    type: Literal["json_schema"]
+    json_schema: Schema = Field(alias="schema")
+
+
+class _OutputConfig(Part):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class _Edit(Part):
+    type: str
+    keep: object = None
+
+
+class _ContextManagement(Part):
+    edits: list[_Edit] = []
+
+
+class MessagesBody(common.Body):
+    harmless = {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "betas"}
+    neutral = {"mcp_servers": ([],)}
+
+    messages: list[_Message] = Field(min_length=1)
+    system: Content = ""
+    max_tokens: common.Count | None = None
+    stop_sequences: common.Stops = []
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None
+    context_management: _ContextManagement = _ContextManagement()
+    chat_template_kwargs: Json = {}
+
+    def request(self) -> Request:
+        if any(edit.keep != "all" for edit in self.context_management.edits):
+            notify_once("A request asked for context_management. Its history is kept whole.")
+        system = _BILLING_LINE.sub("", self.system)
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for message in self.messages:
+            message.add_to(messages)
+        is_begun = messages and messages[-1]["role"] == "assistant"
+        begun = messages.pop()["content"] if is_begun and "tool_calls" not in messages[-1] else ""
+        if not messages:
+            raise Refusal("messages needs a user message with some content.", "messages")
+        choice, thinking, budget = self.tool_choice, self.thinking, self.thinking_budget
+        output_format = self.output_config.format or self.output_format
+        return self._request(
+            messages=messages,
+            answer_start=begun,
+            template_options=self.chat_template_kwargs,
+            tools=[tool.tool() for tool in self.tools],
+            tool_choice="required" if choice.type in ("any", "tool") else choice.type,
+            allowed_tools=[choice.name] if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use,
+            schema=output_format and output_format.json_schema,
+            thinking=thinking and thinking.type != "disabled",
+            thinks_by_default=False,
+            effort=self.output_config.effort,
+            thinking_budget=thinking.budget_tokens if thinking and budget is None else budget,
+            max_tokens=self.max_tokens,
+            stops=self.stop_sequences,
+        )
+
+    def writer(self, model: str, prompt_tokens: int) -> common.Writer:
+        return _MessagesWriter(model, prompt_tokens)
+
+
+class _MessagesWriter(common.Writer):
+    def __init__(self, model: str, prompt_tokens: int) -> None:
+        self._blocks: list[Json] = []
+        self._open: str | None = None
+        self.whole = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": self._blocks,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": prompt_tokens, "output_tokens": 0},
+        }
+
+    def start(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.whole}
+
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
+
+    def fail(self, refusal: Refusal) -> Json:
+        return anthropic_error(refusal)
+
+    def write(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Reasoning(text) | Text(text):
+                kind = "thinking" if isinstance(event, Reasoning) else "text"
+                if self._open != kind:
+                    signature = {"signature": ""} if kind == "thinking" else {}
+                    yield from self._begin({"type": kind, kind: ""} | signature)
+                self._blocks[-1][kind] += text
+                yield self._delta({"type": f"{kind}_delta", kind: text})
+            case ToolCall(name, arguments):
+                block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
+                yield from self._begin(block)
+                block["input"] = arguments
+                yield self._delta(
+                    {"type": "input_json_delta", "partial_json": event.arguments_json}
+                )
+                yield from self._close()
+            case Finish():
+                yield from self._close()
+                reason = _STOP_REASONS.get(event.reason, event.reason)
+                delta = {"stop_reason": reason, "stop_sequence": event.stop_sequence}
+                self.whole |= delta | {"usage": _usage(event)}
+                yield {"type": "message_delta", "delta": delta, "usage": self.whole["usage"]}
+                yield {"type": "message_stop"}
+
+    def _begin(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        yield {"type": "content_block_start", "index": len(self._blocks), "content_block": block}
+        self._blocks.append(block)
+        self._open = block["type"]
+
+    def _close(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            # Clients drop a thinking block that has no signature. It is never checked.
+            self._blocks[-1]["signature"] = "mlx-mtp"
+            yield self._delta({"type": "signature_delta", "signature": "mlx-mtp"})
+        if self._open:
+            yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+        self._open = None
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
+
+
+def _usage(finish: Finish) -> Json:
+    stats = finish.stats
+    return {
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": stats.generated_tokens,
+        "output_tokens_details": {"thinking_tokens": finish.reasoning_tokens},
+        "speculation": stats.as_dict(),
+    }
+
+
+def anthropic_error(refusal: Refusal) -> Json:
+    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(refusal)}}

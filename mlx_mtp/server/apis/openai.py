@@ -1,0 +1,97 @@
+"""What OpenAI's three APIs spell alike."""
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlx_mtp.chat.tools import Schema
+from mlx_mtp.server.apis.common import Part
+from mlx_mtp.server.request import Effort, Finish, Json
+
+HARMLESS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "cache_control",
+}
+
+
+def _flat(value: object) -> object:
+    """Chat nests an object's fields under its type's name, where Responses does not."""
+    if isinstance(value, dict) and isinstance(inner := value.get(str(value.get("type"))), dict):
+        return inner | {"type": value["type"]}
+    return {"type": value} if isinstance(value, str) else value
+
+
+Flat = BeforeValidator(_flat)
+
+
+class Format(Part):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = Field(None, alias="schema")
+
+    def enforced(self) -> Schema | None:
+        if self.type == "text":
+            return None
+        return {"type": "object"} if self.json_schema is None else self.json_schema
+
+
+class _Named(Part):
+    name: str
+
+
+class ToolChoice(Part):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    name: str = ""
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Annotated[_Named, Flat]] = []
+
+    def settings(self, is_parallel: bool) -> Json:
+        if self.type in ("function", "custom"):
+            return {
+                "tool_choice": "required",
+                "allowed_tools": [self.name],
+                "parallel_calls": False,
+            }
+        settings: Json = {"tool_choice": self.type, "parallel_calls": is_parallel}
+        if self.type == "allowed_tools":
+            names = [tool.name for tool in self.tools]
+            settings |= {"tool_choice": self.mode if names else "none", "allowed_tools": names}
+        return settings
+
+
+class ReasoningOptions(Part):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    summary: str = "none"
+
+    def settings(self, thinking_budget: int | None) -> Json:
+        budget = self.max_tokens if thinking_budget is None else thinking_budget
+        return {"thinking": self.enabled, "effort": self.effort, "thinking_budget": budget}
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+
+
+def completion_usage(finish: Finish) -> Json:
+    stats = finish.stats
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.generated_tokens,
+        "total_tokens": stats.prompt_tokens + stats.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
+        "speculation": stats.as_dict(),
+    }
+
+
+def finish_reason(finish: Finish) -> str:
+    return "stop" if finish.reason == "stop_sequence" else finish.reason

@@ -1,0 +1,86 @@
+"""A grammar as a logits processor that is a pure function of the history."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+
+from mlx_mtp.server.grammar import Vocabulary
+from mlx_mtp.server.request import Refusal
+
+
+class Constraint:
+    """Each call may bring a longer, shorter or other history, so the matcher rolls back to suit.
+
+    Thinking is free, except that the answer cannot end there. With a `trigger`, so is all the text
+    before it.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        grammar: str,
+        prompt_length: int,
+        *,
+        is_thinking: bool = False,
+        may_think: bool = False,
+        trigger: Sequence[int] = (),
+    ) -> None:
+        limits = LLParserLimits(verbose_errors=False)
+        self._fresh = LLMatcher(vocabulary.table, grammar, log_level=0, limits=limits)
+        if self._fresh.is_error():
+            cause = self._fresh.get_error().partition("\n")[0].split("): ", 1)[-1][:300]
+            raise Refusal(f"The schema cannot be enforced ({cause}). Simplify it.")
+        self._matcher = self._fresh.deep_copy()
+        self._consumed = np.zeros(0, np.int32)
+        self.failure: str | None = None
+        self._prompt_length, self._trigger = prompt_length, trigger
+        self._is_thinking = is_thinking
+        self._think_start = vocabulary.tokenizer.think_start_tokens if may_think else ()
+        self._think_end = vocabulary.tokenizer.think_end_tokens
+        self._ends = np.zeros(vocabulary.size, bool)
+        self._ends[vocabulary.end_ids] = True
+
+    def __call__(self, history: mx.array, logits: mx.array) -> mx.array:
+        allowed = self.allowed(np.array(history)[self._prompt_length :])
+        return logits if allowed is None else mx.where(mx.array(allowed), logits, -mx.inf)
+
+    def allowed(self, answer: np.ndarray) -> np.ndarray | None:
+        """For each token, whether it may come next. None allows all."""
+        opening = self._think_start
+        opens = len(opening) > 0 and list(answer[: len(opening)]) == list(opening[: len(answer)])
+        if self._is_thinking or (opens and len(answer) >= len(opening)):
+            if (at := _find(answer, self._think_end)) is None:
+                return ~self._ends
+            answer, opens = answer[at + len(self._think_end) :], False
+        if (at := _find(answer, self._trigger)) is None:
+            return None
+        allowed = self._after(answer[at:])
+        if opens:
+            allowed = np.zeros_like(self._ends) if allowed is None else allowed.copy()
+            allowed[opening[len(answer)]] = True
+        return allowed
+
+    def _after(self, tokens: np.ndarray) -> np.ndarray | None:
+        """None after a forbidden token, which can only be a draft whose row is never used."""
+        shared = min(len(tokens), len(self._consumed))
+        differing = np.flatnonzero(tokens[:shared] != self._consumed[:shared])
+        shared = int(differing[0]) if len(differing) else shared
+        self._matcher.rollback(len(self._consumed) - shared)
+        taken = shared + self._matcher.try_consume_tokens(tokens[shared:].tolist())
+        self._consumed = tokens[:taken]
+        if taken < len(tokens) and not self._matcher.is_error():
+            return None
+        bias = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        if not self._matcher.is_error():
+            return bias[: len(self._ends)] > 0
+        # A matcher that hit one of its limits stays broken, and the round must go on for others.
+        self.failure = self._matcher.get_error().partition("\n")[0]
+        self._matcher, self._consumed = self._fresh.deep_copy(), tokens[:0]
+        return self._ends
+
+
+def _find(tokens: np.ndarray, wanted: Sequence[int]) -> int | None:
+    starts = np.flatnonzero(tokens == wanted[0]).tolist() if wanted else [0]
+    return next((at for at in starts if list(tokens[at : at + len(wanted)]) == list(wanted)), None)

@@ -1,0 +1,142 @@
+"""One request's life on the HTTP side: its body in, its events out, and its client's leaving."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HTTPRequest
+from starlette.responses import Response
+from starlette.types import Send
+
+from mlx_mtp.errors import first_line
+from mlx_mtp.files import decode_text
+from mlx_mtp.server.apis.common import Writer
+from mlx_mtp.server.request import Event, Finish, Json, Refusal
+
+MOST_BODY_MEGABYTES = 16
+_MOST_BODY_S = 60
+_KEEP_ALIVE_S = 5
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+async def read_body(http: HTTPRequest) -> bytes:
+    limit, body = MOST_BODY_MEGABYTES * 1_000_000, bytearray()
+    too_large = Refusal(f"The body is over {MOST_BODY_MEGABYTES} MB. Send less.", status=413)
+    if int(http.headers.get("content-length", 0)) > limit:
+        raise too_large
+    if (encoding := http.headers.get("content-encoding", "identity")) != "identity":
+        raise Refusal(f"{encoding[:20]} bodies are not supported. Send plain JSON.", status=415)
+    try:
+        async with asyncio.timeout(_MOST_BODY_S):
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(f"The body took over {_MOST_BODY_S} s to arrive.", status=408) from None
+    return bytes(body)
+
+
+def parse_json(body: bytes) -> object:
+    text = decode_text(body, "The body")
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise Refusal(f"The body is not valid JSON ({first_line(error)}).") from None
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    headers = {"retry-after": "1"} if status == 429 else None
+    return Response(json.dumps(content), status, headers, media_type="application/json")
+
+
+class Exchange:
+    """Waits for a job's events, and writes them in an API's words."""
+
+    def __init__(self, http: HTTPRequest, send: Send, writer: Writer) -> None:
+        self._http, self._send, self._writer = http, send, writer
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[list[Event] | Exception] = asyncio.Queue()
+        self._has_begun = False
+        self.outcome: Finish | Refusal | None = None
+
+    def post(self, news: list[Event] | Refusal) -> None:
+        """Called on the model's thread."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, news)
+
+    async def answer(self, is_streamed: bool) -> None:
+        """Raises a Refusal that comes before the first byte, and ClientDisconnect."""
+        watcher = asyncio.create_task(self._watch_client())
+        try:
+            await (self._stream() if is_streamed else self._answer_whole())
+        finally:
+            watcher.cancel()
+
+    async def _watch_client(self) -> None:
+        while (await self._http.receive())["type"] != "http.disconnect":
+            pass
+        self._inbox.put_nowait(ClientDisconnect())
+
+    async def _next(self, patience_s: float | None) -> list[Event]:
+        try:
+            async with asyncio.timeout(patience_s):
+                news = await self._inbox.get()
+        except TimeoutError:
+            return []
+        if isinstance(news, Exception):
+            raise news
+        if isinstance(news[-1], Finish):
+            self.outcome = news[-1]
+        return news
+
+    async def _answer_whole(self) -> None:
+        list(self._writer.start())
+        while self.outcome is None:
+            for event in await self._next(None):
+                list(self._writer.write(event))
+        await json_response(self._writer.whole)(self._http.scope, self._http.receive, self._send)
+
+    async def _stream(self) -> None:
+        writer = self._writer
+        while self.outcome is None:
+            try:
+                events = await self._next(_KEEP_ALIVE_S)
+            except Refusal as refusal:
+                if not self._has_begun:
+                    raise
+                self.outcome = refusal
+                return await self._write(_frames([writer.fail(refusal)]))
+            # The headers wait until now, so that most failures still get a status of their own.
+            text = "" if self._has_begun else _frames(writer.start())
+            text += "".join(_frames(writer.write(event)) for event in events)
+            if self.outcome is not None and writer.ends_with_done:
+                text += "data: [DONE]\n\n"
+            await self._write(text or _frames([writer.keep_alive()]))
+
+    async def _write(self, text: str) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self._send(start)
+        body = {"body": text.encode(), "more_body": self.outcome is None}
+        await self._send({"type": "http.response.body", **body})
+
+
+def _frames(messages: Iterable[Json | None]) -> str:
+    """Server-sent events. Each is encoded as it comes, since a writer goes on to change it."""
+    return "".join(map(_frame, messages))
+
+
+def _frame(message: Json | None) -> str:
+    if message is None:
+        return ": working\n\n"
+    name = f"event: {message['type']}\n" if "type" in message else ""
+    return f"{name}data: {json.dumps(message, separators=(',', ':'))}\n\n"

@@ -1,0 +1,52 @@
+"""The figures that /metrics reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from mlx_mtp.engine.stats import Stats
+
+# Each counter's name and meaning, by its field in the stats.
+_TOTALS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, the cached ones included"),
+    "cached_tokens": ("cached_tokens", "Prompt tokens found in the prefix cache"),
+    "generated_tokens": ("generated_tokens", "Tokens written"),
+    "drafted": ("drafted_tokens", "Tokens drafted"),
+    "accepted": ("accepted_tokens", "Drafts kept"),
+    "rounds": ("rounds", "Rounds, counted once for each answer in them"),
+}
+_GAUGES = {
+    "running_requests": "Requests in a slot",
+    "queued_requests": "Requests waiting for a slot",
+    "prompt_cache_bytes": "The prefix cache's size",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._totals = {
+            field: Counter(f"mlx_mtp_{name}", meaning, registry=registry)
+            for field, (name, meaning) in _TOTALS.items()
+        }
+        self._gauges = [Gauge(f"mlx_mtp_{n}", m, registry=registry) for n, m in _GAUGES.items()]
+        self._requests = Counter(
+            "mlx_mtp_requests", "Requests by outcome", ["route", "status"], registry=registry
+        )
+        self._first_token = Histogram(
+            "mlx_mtp_first_token_seconds",
+            "From a request's getting a slot to its first token",
+            buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300),
+            registry=registry,
+        )
+
+    def count_answer(self, stats: Stats) -> None:
+        for field, counter in self._totals.items():
+            counter.inc(getattr(stats, field))
+        if stats.ttft_s is not None:
+            self._first_token.observe(stats.ttft_s)
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def show(self, running: int, queued: int, cache_bytes: int) -> None:
+        for gauge, value in zip(self._gauges, (running, queued, cache_bytes), strict=True):
+            gauge.set(value)

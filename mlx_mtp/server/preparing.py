@@ -1,0 +1,215 @@
+"""From a request to a prompt and the engine's options. It does no MLX work, so any thread may."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_mtp.chat import templates
+from mlx_mtp.chat.sampling import sampling_options
+from mlx_mtp.chat.tools import Tool
+from mlx_mtp.checkpoints.loader import Model
+from mlx_mtp.engine.depth import parse_depth, parse_max_depth
+from mlx_mtp.engine.sampling import LogitsProcessor, check_number, make_logits_processors
+from mlx_mtp.errors import ContextError, MTPError
+from mlx_mtp.server.constraint import Constraint
+from mlx_mtp.server.grammar import Vocabulary, write_grammar
+from mlx_mtp.server.request import CONTEXT_EXCEEDED, Json, Refusal, Request, notify_once
+from mlx_mtp.server.settings import Settings
+
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+# For templates that know nothing of effort.
+_THINKING_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
+
+
+@dataclass
+class Prepared:
+    request: Request
+    prompt: list[int]
+    max_tokens: int
+    options: dict[str, Any]  # for `start_answer`
+    tools: list[Tool]
+    opens_thinking: bool
+    constraint: Constraint | None
+
+
+class Preparer:
+    def __init__(self, model: Model, tokenizer: Any, settings: Settings) -> None:
+        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self.vocabulary = Vocabulary(tokenizer, model.trunk.vocab_size)
+        self._memory_use = settings.engine.get("kv_bits"), True
+        self.context_limit = model.context_limit(*self._memory_use)
+
+    def prepare(self, request: Request) -> Prepared:
+        prompt, is_open = self.encode(request)
+        options = self._sampling(request, len(prompt), is_open) | self._settings.engine
+        if request.depth is not None:
+            options["depth"] = request.depth
+            parse_depth(request.depth)
+            parse_max_depth(options.get("max_depth"), request.depth)
+        may_think = bool(request.messages) and self._may_think(request)
+        if (budget := self._thinking_budget(request)) is not None and (is_open or may_think):
+            options["thinking_budget"] = budget
+        max_tokens = self._max_tokens(request, len(prompt))
+        constraint = self._constraint(request, len(prompt), is_open, may_think)
+        options["logits_processors"] += [constraint] if constraint else []
+        is_open = is_open and bool(request.messages)
+        return Prepared(request, prompt, max_tokens, options, _tools(request), is_open, constraint)
+
+    def encode(self, request: Request) -> tuple[list[int], bool]:
+        """The prompt's tokens, and whether the answer starts inside a thinking block."""
+        tokenizer = self._tokenizer
+        if request.messages:
+            text = self._render(request)
+            tokens = templates.encode_rendered(tokenizer, text)
+        elif not request.prompt:
+            raise Refusal("The prompt is empty. Give the model some text to answer or continue.")
+        elif isinstance(request.prompt, str):
+            text, tokens = request.prompt, templates.encode(tokenizer, request.prompt)
+        else:
+            text, tokens = "", request.prompt
+            for token in (min(tokens), max(tokens)):
+                check_number("A token id in prompt", token, 0, self.vocabulary.size - 1, True)
+        return tokens, templates.opens_thinking(tokenizer, text)
+
+    def _render(self, request: Request) -> str:
+        tokenizer = self._tokenizer
+        if not tokenizer.has_chat_template:
+            raise Refusal("This model has no chat template. Use /v1/completions.", "messages")
+        tools = [tool.for_template() for tool in _tools(request)]
+        has_calls = any(message.get("tool_calls") for message in request.messages)
+        if (tools or has_calls) and not tokenizer.has_tool_calling:
+            raise Refusal("This model's chat template has no tools. Leave tools out.", "tools")
+        options = self._template_options(request) | ({"tools": tools} if tools else {})
+        messages = _with_one_system_message(request.messages)
+
+        # A template raises for an effort that it lacks, so the nearest are tried in turn.
+        failures = []
+        for effort in self._effort_options(request):
+            try:
+                text = templates.render(tokenizer, messages, options | effort)
+                break
+            except MTPError as error:
+                failures.append(error)
+        else:
+            raise failures[-1]
+        if request.answer_start and templates.opens_thinking(tokenizer, text):
+            text += f"\n{tokenizer.think_end}\n\n"
+        return text + request.answer_start
+
+    def _template_options(self, request: Request) -> Json:
+        options = dict(self._settings.template_options)
+        thinking = request.thinking
+        if thinking is None and request.thinks_by_default and request.effort:
+            thinking = request.effort != "none"
+        if not self._template_reads("enable_thinking"):
+            if thinking and not self._tokenizer.has_thinking:
+                notify_once("A request asked for reasoning, which this model does not have.")
+        elif thinking is not None:
+            options["enable_thinking"] = thinking
+        elif not request.thinks_by_default:
+            options.setdefault("enable_thinking", False)
+        return options | request.template_options
+
+    def _effort_options(self, request: Request) -> list[Json]:
+        is_read = self._template_reads("reasoning_effort")
+        if request.effort not in _EFFORTS or not is_read:
+            return [{}]
+        if "reasoning_effort" in request.template_options:
+            return [{}]
+        wanted = _EFFORTS.index(request.effort) + 0.1  # a tie goes to the higher
+        nearest = sorted(_EFFORTS, key=lambda effort: abs(_EFFORTS.index(effort) - wanted))
+        return [*({"reasoning_effort": effort} for effort in nearest), {}]
+
+    def _thinking_budget(self, request: Request) -> int | None:
+        if request.thinking_budget is not None:
+            return request.thinking_budget
+        has_switch = self._template_reads("enable_thinking")
+        if (request.thinking is False or request.effort == "none") and not has_switch:
+            return 0
+        has_effort = self._template_reads("reasoning_effort")
+        by_effort = None if has_effort else _THINKING_BUDGETS.get(request.effort or "")
+        budgets = (by_effort, self._settings.thinking_budget)
+        return min((budget for budget in budgets if budget is not None), default=None)
+
+    def _may_think(self, request: Request) -> bool:
+        is_off = self._template_options(request).get("enable_thinking") is False
+        return self._tokenizer.has_thinking and not is_off and not request.answer_start
+
+    def _template_reads(self, name: str) -> bool:
+        return templates.reads(self._tokenizer, name)
+
+    def _sampling(self, request: Request, prompt_length: int, is_thinking: bool) -> Json:
+        # Drawn here, so that an answer that must start again draws the same tokens.
+        defaults = {"seed": secrets.randbelow(2**31), **self._model.default_sampling(is_thinking)}
+        settings = defaults | self._settings.sampling | request.sampling
+        for token in settings.get("logit_bias") or ():
+            check_number("A token id in logit_bias", token, 0, self.vocabulary.size - 1, True)
+        penalties: Json = {}
+        for kind in ("presence", "frequency"):
+            if f"{kind}_penalty" in request.sampling:
+                penalties[f"{kind}_penalty"] = settings.pop(f"{kind}_penalty")
+                penalties[f"{kind}_context_size"] = 2**31 - 1
+        options = sampling_options(settings)
+        for penalty in make_logits_processors(**penalties):
+            options["logits_processors"].append(_on_answer_only(penalty, prompt_length))
+        return options
+
+    def _max_tokens(self, request: Request, prompt_length: int) -> int:
+        try:
+            room = self._model.room_after(prompt_length, *self._memory_use)
+        except ContextError as error:
+            # Agents look for these words, and then compact their history.
+            gist = f"prompt is too long: {prompt_length} tokens > {self.context_limit - 1} maximum"
+            raise Refusal(f"{gist}. {error}", code=CONTEXT_EXCEEDED) from None
+        return min(request.max_tokens or self._settings.max_tokens or room, room)
+
+    def _constraint(
+        self, request: Request, prompt_length: int, is_thinking: bool, may_think: bool
+    ) -> Constraint | None:
+        tools, is_required = _tools(request), request.tool_choice == "required"
+        if is_required and not tools:
+            raise Refusal("tool_choice needs a tool to call. Add one to tools.", "tool_choice")
+        if unknown := set(request.allowed_tools or ()) - {tool.name for tool in tools}:
+            raise Refusal(f"tool_choice names {min(unknown)}, which tools lacks.", "tool_choice")
+        usable = [tool for tool in tools if tool.name in (request.allowed_tools or [tool.name])]
+        binds_all = is_required or request.schema is not None
+        if not (binds_all or len(usable) < len(tools) or any(tool.is_strict for tool in tools)):
+            return None
+        if binds_all and request.answer_start:
+            raise Refusal("A schema or a forced tool cannot continue an assistant message.")
+        schema = None if is_required else request.schema
+        return Constraint(
+            self.vocabulary,
+            write_grammar(self.vocabulary, schema, usable, request.parallel_calls),
+            prompt_length,
+            is_thinking=is_thinking,
+            may_think=may_think and not is_thinking,
+            trigger=() if binds_all else self._tokenizer.tool_call_start_tokens,
+        )
+
+
+def _tools(request: Request) -> list[Tool]:
+    return [] if request.tool_choice == "none" else request.tools
+
+
+def _on_answer_only(penalty: LogitsProcessor, prompt_length: int) -> LogitsProcessor:
+    return lambda history, logits: penalty(history[prompt_length:], logits)
+
+
+def _with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Templates take one, first. A later one stays in place, so that the prefix cache still hits.
+
+    It joins the turn before it where it can: a new user turn makes templates drop past reasoning.
+    """
+    merged: list[Json] = []
+    for message in messages:
+        previous = merged[-1] if merged else {"role": None}
+        if message["role"] != "system" or not merged:
+            merged.append(dict(message))
+        elif previous["role"] == "system":
+            previous["content"] += f"\n\n{message['content']}"
+        elif previous["role"] == "assistant":
+            merged.append({"role": "user", "content": f"<system>\n{message['content']}\n</system>"})
+        else:
+            previous["content"] += f"\n\n<system>\n{message['content']}\n</system>"
+    return merged

@@ -1,0 +1,97 @@
+"""The one request that every API's body becomes, the events that answer it, and its refusal."""
+
+import traceback
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+from mlx_mtp.chat.tools import Schema, Tool, ToolCall
+from mlx_mtp.engine.stats import Stats
+from mlx_mtp.errors import MTPError, first_line, logger, notify
+
+Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
+
+class Refusal(MTPError):
+    """An error for the client, which each API puts in its own shape."""
+
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, MTPError):
+        return error if isinstance(error, Refusal) else Refusal(str(error))
+    logger.error("A request failed.\n%s", "".join(traceback.format_exception(error)))
+    return Refusal(f"The request failed ({first_line(error)}). See the server's log.", status=500)
+
+
+@lru_cache(maxsize=256)
+def notify_once(message: str) -> None:
+    """Agents repeat themselves in every request."""
+    notify(message)
+
+
+@dataclass
+class Request:
+    """None leaves a setting to the server's flags and the model's defaults."""
+
+    # As chat templates take them. If there are none, `prompt` is continued as it is.
+    messages: list[Json] = field(default_factory=list)
+    prompt: str | list[int] = ""
+    answer_start: str = ""
+    template_options: Json = field(default_factory=dict)
+
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: str = "auto"  # or "none" or "required"
+    allowed_tools: list[str] | None = None
+    parallel_calls: bool = True
+    schema: Schema | None = None
+
+    thinking: bool | None = None
+    thinks_by_default: bool = True
+    effort: Effort | None = None
+    thinking_budget: int | None = None
+
+    sampling: Json = field(default_factory=dict)  # under the names of the command line's flags
+    max_tokens: int | None = None
+    stops: list[str] = field(default_factory=list)
+    top_logprobs: int | None = None
+    depth: int | str | None = None
+
+
+class Logprob(NamedTuple):
+    data: bytes
+    value: float
+    rivals: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+@dataclass
+class Reasoning:
+    text: str
+
+
+@dataclass
+class Text:
+    text: str
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass
+class Finish:
+    reason: Literal["stop", "stop_sequence", "tool_calls", "length"]
+    stats: Stats
+    reasoning_tokens: int = 0
+    stop_sequence: str | None = None
+
+
+Event = Reasoning | Text | ToolCall | Finish

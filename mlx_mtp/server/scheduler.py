@@ -1,0 +1,208 @@
+"""The loop on the model's thread: admit requests into slots, advance them, hand events back."""
+
+import itertools
+import math
+import queue
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import mlx.core as mx
+
+from mlx_mtp.answers import start_answer
+from mlx_mtp.checkpoints.loader import Model
+from mlx_mtp.engine.device import wired_memory
+from mlx_mtp.engine.sampling import LogitsProcessor
+from mlx_mtp.engine.stream import Answer, Response, advance
+from mlx_mtp.errors import first_line, notify
+from mlx_mtp.prompt_cache import PromptCache
+from mlx_mtp.server.grammar import Vocabulary
+from mlx_mtp.server.metrics import Metrics
+from mlx_mtp.server.preparing import Prepared
+from mlx_mtp.server.reply import Reply
+from mlx_mtp.server.request import Event, Refusal, refusal_for
+from mlx_mtp.server.settings import Settings
+
+# Waking the HTTP thread and the client for every round would take the kernels' cores.
+_SEND_EVERY_S = 0.05
+# A request gets a slot when all have this much room to grow. Most answers are far shorter than
+# their limit, so reserving all of it would leave slots empty.
+_HEADROOM = 2048
+_ROUND_MARGIN = 16
+# Others wait while a chunk of a prompt is read. Its size may not depend on who else is there.
+_SHARED_PROMPT_CHUNK = 512
+_arrivals = itertools.count()
+
+
+class Job:
+    """One request. `send` is called on the model's thread, last with a Finish or a Refusal."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        vocabulary: Vocabulary,
+        send: Callable[[list[Event] | Refusal], object],
+        is_streamed: bool,
+    ) -> None:
+        self.prepared, self.send = prepared, send
+        self.reply = Reply(prepared, vocabulary)
+        self.is_cancelled = False  # any thread may set it
+        self.runs_alone = False
+        self.headroom = _HEADROOM
+        self.arrival = next(_arrivals)
+        self.next_send = 0.0 if is_streamed else math.inf
+
+    def length_after(self, more_tokens: int) -> int:
+        written = len(self.reply.tokens) + more_tokens
+        return len(self.prepared.prompt) + min(written, self.prepared.max_tokens)
+
+
+class Scheduler:
+    """Make it and `run` it on the thread that loaded the model. Any thread may submit or stop."""
+
+    def __init__(self, model: Model, tokenizer: object, settings: Settings) -> None:
+        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self.prompt_cache = PromptCache(model, settings.prompt_cache_bytes)
+        self.metrics = Metrics()
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._waiting: list[Job] = []
+        self._running: dict[Job, Answer] = {}
+        self._deadline = math.inf
+
+    def submit(self, job: Job) -> None:
+        self._inbox.put(job)
+
+    def stop(self, after_s: float = 0.0) -> None:
+        """Safe in a signal handler."""
+        self._deadline = min(self._deadline, time.monotonic() + after_s)
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        with wired_memory.raised(self._model.wire_memory):
+            while time.monotonic() < self._deadline:
+                self._receive()
+                self._drop_cancelled()
+                self._make_room()
+                self._admit()
+                if self._running:
+                    self._step()
+                self.metrics.show(len(self._running), len(self._waiting), self.prompt_cache.nbytes)
+            self._receive()
+            for job in [*self._running, *self._waiting]:
+                self._end(job, Refusal("The server is shutting down.", status=503))
+
+    def _receive(self) -> None:
+        patience = 0.0 if self._running or self._waiting else self._deadline - time.monotonic()
+        with suppress(queue.Empty):
+            while True:
+                if job := self._inbox.get(timeout=min(max(patience, 0.0), 1.0)):
+                    self._waiting.append(job)
+                patience = 0.0
+
+    def _drop_cancelled(self) -> None:
+        for job in [*self._running, *self._waiting]:
+            if job.is_cancelled:
+                self._end(job)
+
+    def _make_room(self) -> None:
+        """If the answers outgrow the memory, the newest waits and later catches up."""
+        while not self._fit([job.length_after(_ROUND_MARGIN) for job in self._running]):
+            newest = max(self._running, key=lambda job: job.arrival)
+            newest.headroom *= 2
+            self._put_back(newest)
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._settings.slots:
+            job = self._waiting[0]
+            together = [*self._running, job]
+            if self._running and any(other.runs_alone for other in together):
+                return
+            if not self._fit([other.length_after(other.headroom) for other in together]):
+                return
+            try:
+                self._running[job] = self._start(job)
+                self._waiting.remove(job)
+            except Exception as error:
+                self._end(job, refusal_for(error))
+
+    def _fit(self, lengths: list[int]) -> bool:
+        kv_bits = self._settings.engine.get("kv_bits")
+        return len(lengths) < 2 or self._model.plan.holds(lengths, kv_bits, True)
+
+    def _start(self, job: Job) -> Answer:
+        prepared = job.prepared
+        options = dict(prepared.options)
+        if self._settings.prompt_cache_bytes != 0:
+            options["prompt_cache"] = self.prompt_cache
+        if self._settings.slots > 1:
+            fitting = self._model.plan.prompt_chunk(len(prepared.prompt), options.get("kv_bits"))
+            chunk = fitting or self._model.trunk.kernels.prompt_chunk
+            options["prefill_step_size"] = min(chunk, _SHARED_PROMPT_CHUNK)
+        if job.reply.tokens:
+            repeat = _repeating(len(prepared.prompt), list(job.reply.tokens))
+            options["logits_processors"] = [*options["logits_processors"], repeat]
+        return start_answer(
+            self._model, self._tokenizer, prepared.prompt, prepared.max_tokens, **options
+        )
+
+    def _step(self) -> None:
+        jobs = list(self._running)
+        try:
+            rounds = advance(list(self._running.values()))
+        except Exception as error:
+            # Nothing says whose fault it was, so each starts again alone.
+            for job in jobs:
+                job.runs_alone = True
+                self._put_back(job) if len(jobs) > 1 else self._end(job, refusal_for(error))
+            self.prompt_cache.clear()
+            mx.clear_cache()
+            return
+        for job, responses in zip(jobs, rounds, strict=True):
+            try:
+                self._deliver(job, responses)
+            except Exception as error:
+                self._end(job, refusal_for(error))
+
+    def _deliver(self, job: Job, responses: list[Response]) -> None:
+        reply = job.reply
+        for response in responses:
+            if reply.finish is None and response.generation_tokens > len(reply.tokens):
+                reply.push(response)
+        if reply.finish is not None:
+            self._end(job, reply.take_events())
+        elif (now := time.monotonic()) >= job.next_send and (events := reply.take_events()):
+            job.send(events)
+            job.next_send = now + _SEND_EVERY_S
+
+    def _put_back(self, job: Job) -> None:
+        self._vacate(job)
+        self._waiting = sorted([*self._waiting, job], key=lambda job: job.arrival)
+
+    def _end(self, job: Job, last: list[Event] | Refusal | None = None) -> None:
+        if job in self._waiting:
+            self._waiting.remove(job)
+        if job in self._running:
+            finish = job.reply.finish
+            self.metrics.count_answer(finish.stats if finish else self._running[job].stats)
+            self._vacate(job)
+        if last is not None:
+            job.send(last)
+
+    def _vacate(self, job: Job) -> None:
+        try:
+            self._running.pop(job).close()
+        except Exception as error:
+            notify(f"The prefix cache was emptied after an error ({first_line(error)}).")
+            self.prompt_cache.clear()
+
+
+def _repeating(prompt_length: int, written: list[int]) -> LogitsProcessor:
+    """Makes an answer that starts again repeat what was sent, even from another cached prefix."""
+
+    def processor(history: mx.array, logits: mx.array) -> mx.array:
+        if (position := len(history) - prompt_length) >= len(written):
+            return logits
+        is_wanted = mx.arange(logits.shape[-1]) == written[position]
+        return mx.where(is_wanted, mx.zeros_like(logits), -mx.inf)
+
+    return processor

@@ -1,0 +1,219 @@
+"""A real server on loopback, whose model can be told what to write and when to stop."""
+
+import json
+import math
+import queue
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from functools import cached_property
+from http.client import HTTPConnection
+
+import anthropic
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer
+
+from mlx_mtp import load
+from mlx_mtp.answers import start_answer
+from mlx_mtp.engine.stream import advance
+from mlx_mtp.server import scheduler
+from mlx_mtp.server.running import Server, listen
+from mlx_mtp.server.settings import Settings
+from tests import tiny
+from tests.scripted import forcing, with_script
+
+# Writes tool calls in Qwen's form, in far fewer tokens than Qwen's own template.
+TEMPLATE = (
+    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}{{ first }}{{ second }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for key, value in call.function.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    "{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+)
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+HELLO = [{"role": "user", "content": "Hello"}]
+NO_END = {str(tiny.END_OF_TEXT): -100, str(tiny.IM_END): -100}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+
+
+def function_tool(name="weather", parameters=WEATHER, **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def call_text(name="weather", **arguments):
+    inner = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    tiny.write_tokenizer(folder, template)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_model(folder, template=TEMPLATE):
+    return write_tokenizer(tiny.write_converted(folder), template)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+
+
+class Served:
+    """With no `text`, the model writes what it likes."""
+
+    def __init__(self, server):
+        self.server = server
+        self.url = server.url
+        self.port = int(server.url.rpartition(":")[2])
+        self.reset()
+
+    def reset(self):
+        self.text = self.processor = None
+        self.accept_lengths = (2,)
+        self.prompt, self.options = None, None
+        self.steps = self.most_together = 0
+        self.step_limit = math.inf
+        self.is_held = False
+
+    @cached_property
+    def openai(self):
+        client = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="any", max_retries=0, timeout=60, http_client=client
+        )
+
+    @cached_property
+    def anthropic(self):
+        client = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="any", max_retries=0, timeout=60, http_client=client
+        )
+
+    def send(self, path, body=None, headers=None, method=None):
+        """The connection, for the caller to read or to drop."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        return connection
+
+    def call(self, *arguments, **options):
+        return result(self.send(*arguments, **options))
+
+    def ok(self, path, **body):
+        status, reply = self.call(path, body)
+        assert status == 200, reply
+        return reply
+
+    def complete(self, prompt, max_tokens=16, **body):
+        body = {"temperature": 0, "logit_bias": NO_END, **body}
+        return self.ok(COMPLETIONS, prompt=prompt, max_tokens=max_tokens, **body)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples]
+        return sum(sample.value for sample in samples if sample.name == f"mlx_mtp_{name}")
+
+    def wait_until_idle(self):
+        wait_until(lambda: self.server.app._open_requests == 0)
+        wait_until(lambda: self.metric("running_requests") + self.metric("queued_requests") == 0)
+
+    def hold_after(self, steps):
+        self.is_held, self.step_limit = False, self.steps + steps
+
+    def release(self):
+        self.step_limit = math.inf
+
+    def _start(self, model, tokenizer, prompt, max_tokens, **options):
+        self.prompt, self.options = tokenizer.decode(prompt), options
+        processors = options["logits_processors"]
+        if self.text is not None:
+            text = self.text(self.prompt) if callable(self.text) else self.text
+            answer = [*tokenizer.encode(text, add_special_tokens=False), tiny.IM_END]
+            model = with_script(model, prompt, answer, self.accept_lengths)
+            options = {"depth": 4, "drafter": "mtp"} | options
+            processors = [forcing(prompt, answer), *processors]
+        if self.processor is not None:
+            processors = [*processors, self.processor]
+        options = options | {"logits_processors": processors}
+        return start_answer(model, tokenizer, prompt, max_tokens, **options)
+
+    def _advance(self, answers):
+        """While held, a step does nothing, so the scheduler still hears of clients."""
+        if self.steps >= self.step_limit:
+            self.is_held = True
+            time.sleep(0.002)
+            return [[] for _ in answers]
+        self.steps += 1
+        self.most_together = max(self.most_together, len(answers))
+        return advance(answers)
+
+
+def result(connection):
+    """The status, and the body as JSON if it is JSON."""
+    response = connection.getresponse()
+    text = response.read().decode()
+    connection.close()
+    is_json = response.getheader("content-type") == "application/json"
+    return response.status, json.loads(text) if is_json else text
+
+
+def events(stream):
+    lines = [line[6:] for line in stream.splitlines() if line.startswith("data: ")]
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+def drop(connection):
+    connection.sock.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+@contextmanager
+def serving(folder, change=lambda model: model, **settings):
+    started = queue.Queue()
+
+    def run():
+        try:
+            model, tokenizer = load(folder)
+            listener = listen("127.0.0.1", 0, has_key=True)
+            server = Server(change(model), tokenizer, Settings(**settings), listener)
+        except Exception as error:
+            return started.put(error)
+        threading.current_thread().served = served = Served(server)
+        started.put(served)
+        server.run()
+
+    with pytest.MonkeyPatch.context() as patch:
+        mine = threading.current_thread
+        patch.setattr(scheduler, "start_answer", lambda *a, **k: mine().served._start(*a, **k))
+        patch.setattr(scheduler, "advance", lambda answers: mine().served._advance(answers))
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        if isinstance(served := started.get(), Exception):
+            raise served
+        try:
+            yield served
+        finally:
+            served.server.stop()
+            served.server.stop()
+            thread.join(30)
+            assert not thread.is_alive()

@@ -1,0 +1,157 @@
+"""Who gets in, what is refused, and the command itself."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+from http.client import HTTPConnection
+
+import pytest
+from starlette.datastructures import Headers
+
+from mlx_mtp.cli import serve
+from mlx_mtp.server import exchange, running
+from mlx_mtp.server.guard import Guard
+from mlx_mtp.server.request import Refusal
+from mlx_mtp.server.settings import Settings
+from tests.cli.running import assert_clean_error, run_command
+from tests.server.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, NO_END, events, result, serving
+
+SHORT = {"messages": HELLO, "max_tokens": 1}
+PAGE = "http://page.test"
+
+
+@pytest.mark.parametrize(
+    ("bound", "host", "is_allowed"),
+    [
+        ("127.0.0.1", "LOCALHOST:8080", True),
+        ("127.0.0.1", "[::1]:8080", True),
+        ("127.0.0.1", "box.test:1", True),
+        ("127.0.0.1", "localhost.page.test", False),
+        ("127.0.0.1", "192.0.2.1:8080", False),
+        ("127.0.0.1", "", False),
+        ("0.0.0.0", "192.0.2.1:8080", True),
+        ("0.0.0.0", socket.gethostname(), True),
+        ("0.0.0.0", "page.test:8080", False),
+    ],
+)
+def test_which_host_headers_pass(bound, host, is_allowed):
+    guard = Guard(Settings(host=bound, allowed_hosts=("Box.test",)))
+    try:
+        guard.check_source(Headers({"host": host}))
+    except Refusal:
+        assert not is_allowed
+    else:
+        assert is_allowed
+
+
+def test_by_default_no_web_page_gets_in(served):
+    for headers, cure in ({"Host": "page.test"}, "--allow-host"), ({"Origin": PAGE}, "-origin"):
+        for method in ("POST", "OPTIONS"):
+            status, reply = served.call(CHAT, SHORT, headers, method)
+            assert status == 403 and cure in reply["error"]["message"]
+    assert served.prompt is None
+
+
+def test_a_key_is_needed_everywhere_but_health_and_an_allowed_page_gets_its_headers(folder):
+    with serving(folder, api_key="sesame", allowed_origins=(PAGE,)) as served:
+        for headers in ({}, {"Authorization": "Bearer sesamé"}, {"x-api-key": "sesam"}):
+            for path, body in (CHAT, SHORT), (MESSAGES, SHORT), ("/metrics", None):
+                status, reply = served.call(path, body, headers)
+                assert (status, reply["error"]["type"]) == (401, "authentication_error")
+        assert served.call("/health")[0] == 200
+        assert served.openai.with_options(api_key="sesame").models.list().data
+        assert served.anthropic.with_options(api_key="sesame").models.list().data
+
+        asking = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
+        response = served.send(CHAT, None, asking, "OPTIONS").getresponse()
+        assert (response.status, response.getheader("access-control-allow-origin")) == (200, PAGE)
+        assert served.call("/health", None, {"Origin": "http://other.test"})[0] == 403
+
+
+def test_listening_beyond_loopback_with_no_key_warns(notices, monkeypatch):
+    monkeypatch.setattr(running.socket, "create_server", lambda *_, **__: socket.socket())
+    for host, has_key in ("127.0.0.1", False), ("0.0.0.0", True), ("0.0.0.0", False):
+        assert not notices()
+        running.listen(host, 0, has_key).close()
+    assert "--api-key" in notices()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff\xfe{", b"[" * 9999, b'{"seed": NaN}', b'{"prompt": "\\ud800"}'],
+    ids=range(7),
+)
+def test_a_malformed_body_gets_a_400(served, body):
+    status, reply = served.call(COMPLETIONS, body)
+    assert status == 400 and "body" in reply["error"]["message"]
+
+
+def test_a_body_as_an_editor_saved_it_is_read(served):
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert served.call(CHAT, json.dumps(SHORT).encode(encoding))[0] == 200
+
+
+def test_a_body_has_limits_of_size_and_time(served, monkeypatch):
+    assert served.call(CHAT, b"{}", {"Content-Length": "16000001"})[0] == 413
+    monkeypatch.setattr(exchange, "MOST_BODY_MEGABYTES", 1)
+    status, reply = served.call(MESSAGES, iter([b" " * 1_000_001]))
+    assert (status, reply["error"]["type"]) == (413, "request_too_large")
+    monkeypatch.setattr(exchange, "_MOST_BODY_S", 0.05)
+    assert served.call(CHAT, b"{", {"Content-Length": "2"})[0] == 408
+
+
+def test_a_wrong_route_says_which_there_are(served):
+    assert served.call(CHAT)[0] == 405
+    status, reply = served.call("/chat/completions", SHORT)
+    assert status == 404 and CHAT in reply["error"]["message"]
+
+
+def test_a_schema_cannot_refer_outside_itself(served, tmp_path):
+    (tmp_path / "schema.json").write_text('{"type": "boolean"}')
+    for address in ((tmp_path / "schema.json").as_uri(), f"{served.url}/health"):
+        wanted = {"type": "json_schema", "json_schema": {"schema": {"$ref": address}}}
+        assert served.call(CHAT, SHORT | {"response_format": wanted})[0] == 400
+
+
+def test_the_command_refuses_bad_flags_a_busy_port_and_a_missing_extra(served, capsys, monkeypatch):
+    for flags, cause in (
+        (["--port", served.port], "Cannot listen"),
+        (["--port", 70000], "Cannot listen"),
+        (["--api-key", ""], "--api-key"),
+        (["--allow-origin", "page.test"], "--allow-origin"),
+        (["--port", 0, "--temp", -1], "temp"),
+        (["--port", 0, "--depth", 99], "depth"),
+    ):
+        assert_clean_error(run_command(capsys, "serve", "--model", "./absent", *flags), cause)
+    monkeypatch.setattr(serve, "find_spec", lambda name: None)
+    assert_clean_error(run_command(capsys, "serve"), "[server]")
+
+
+def test_the_command_takes_its_flags_and_drains_on_sigterm(folder):
+    flags = ["--port", "0", "--api-key", "k", "--depth", "2", "--seed", "9", "--max-tokens", "150"]
+    # As in this process, the depth records stay out of the user's cache.
+    code = (
+        "from mlx_mtp.checkpoints.loader import Model; Model.save_experience = lambda self: None\n"
+        "from mlx_mtp.cli.main import main; raise SystemExit(main())"
+    )
+    command = [sys.executable, "-c", code, "serve", "--model", folder, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stderr if "serving" in line)
+            connection = HTTPConnection("127.0.0.1", re.search(r"127.0.0.1:(\d+)", line)[1])
+            body = {"messages": HELLO, "logit_bias": NO_END, "stream": True}
+            body["stream_options"] = {"include_usage": True}
+            connection.request("POST", CHAT, json.dumps(body), {"x-api-key": "k"})
+            connection.sock.recv(1, socket.MSG_PEEK)
+            process.send_signal(signal.SIGTERM)
+            stats = events(result(connection)[1])[-1]["usage"]["speculation"]
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+        log = process.stderr.read()
+    assert (stats["generated_tokens"], stats["seed"]) == (150, 9)
+    assert len(stats["acceptance_by_position"]) == 2
+    assert log.index("finishing") < log.index(f"{CHAT} 200") and "Traceback" not in log
