@@ -44,6 +44,9 @@ class Kernels(Protocol):
     def pack(self, matrix: Matrix) -> Packed:
         """Lay a matrix out for this back end, once, at load."""
 
+    def first_outputs(self, matrix: Packed, count: int) -> Packed:
+        """The matrix of only the first `count` outputs, which shares the weights' memory."""
+
     def prepare(self, rehearse: Callable[[], object]) -> None:
         """Get ready for a loaded model, once.
 

@@ -1,6 +1,7 @@
 """Every operation in plain MLX: the definition, the oracle for tests, and the fallback."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 from mlx_lm.models.activations import precise_swiglu, swiglu
@@ -42,6 +43,10 @@ class ReferenceKernels:
 
     def pack(self, matrix: Matrix) -> Packed:
         return matrix
+
+    def first_outputs(self, matrix: Packed, count: int) -> Packed:
+        parts = {name: a[:count] for name, a in vars(matrix).items() if isinstance(a, mx.array)}
+        return replace(matrix, **parts)
 
     def prepare(self, rehearse: Callable[[], object]) -> None:
         pass

@@ -92,6 +92,18 @@ def test_matmul_does_not_overflow_at_the_largest_codes(kernels, bits):
     assert_close(kernels.matmul(x, kernels.pack(matrix)), definitions.matmul(x, matrix), 1e-5)
 
 
+@pytest.mark.parametrize("bits", [4, 0])
+def test_first_outputs_copies_nothing(kernels, bits):
+    packed = kernels.pack(random_matrix((300, 384), bits, 64, mx.float32, bias=True))
+    x = normal(2, 384)
+    whole = definitions.wide(kernels.matmul(x, packed))
+    mx.synchronize()
+    before = mx.get_active_memory()
+    part = kernels.first_outputs(packed, 256)
+    assert_close(kernels.matmul(x, part), whole[:, :256], 1e-6)
+    assert mx.get_active_memory() - before < 10_000
+
+
 def test_matmul_reads_a_strided_input(kernels):
     matrix, x = random_matrix((16, 64), 4, 64, mx.float32), normal(3, 130)[:, 1:129:2]
     packed = kernels.pack(matrix)

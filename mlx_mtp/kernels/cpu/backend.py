@@ -44,6 +44,11 @@ class CpuKernels(ReferenceKernels):
         self._fall_back(f"{matrix.mode} weights", "affine weights in groups of 32, 64 or 128")
         return matrix
 
+    def first_outputs(self, matrix: Packed, count: int) -> Packed:
+        if not isinstance(matrix, Tiles):
+            return super().first_outputs(matrix, count)
+        return matrix._replace(format=(min(count, matrix.format[0]), *matrix.format[1:]))
+
     def embed(self, ids: mx.array, table: Packed) -> mx.array:
         if not isinstance(table, Tiles):
             return super().embed(ids, table).astype(mx.float32)
