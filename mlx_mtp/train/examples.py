@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_mtp.cache.stack import Cache
+from mlx_mtp.drafters.interface import DraftState
 from mlx_mtp.engine.policy import DepthPolicy
 from mlx_mtp.engine.prefill import prefill
 from mlx_mtp.engine.sampling import Chooser, Sampler
@@ -24,8 +25,8 @@ class Example(NamedTuple):
     prompt_length: int  # where held-out evaluation starts generating
 
 
-class Recorder:
-    """Stands in for a draft state, and only keeps the hidden states that it is shown."""
+class Recorder(DraftState):
+    """A draft state that only keeps the hidden states that it is shown."""
 
     def __init__(self) -> None:
         self.hidden: list[mx.array] = []

@@ -1,11 +1,11 @@
 """A whole `train-head` run: gather data, train, save, and measure on what was held out."""
 
 import hashlib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from tqdm import tqdm
@@ -14,24 +14,33 @@ from mlx_mtp.api import make_sampler, stream_generate
 from mlx_mtp.checkpoints.head_files import build_head, find_in, save_head
 from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.checkpoints.quantized_copy import quantize_tensors
+from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.acceptance import Watchdog
 from mlx_mtp.engine.policy import Experience
 from mlx_mtp.errors import MTPError, notify
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.trunk import Trunk
+from mlx_mtp.train.curriculum import Curriculum
 from mlx_mtp.train.examples import Example
 from mlx_mtp.train.objective import commonest_tokens
+from mlx_mtp.train.parameters import Parameters, fresh_start, start_from
 from mlx_mtp.train.selfplay import generate_examples
 from mlx_mtp.train.trainer import Schedule, fit
 from mlx_mtp.train.user_data import Document, examples_from
 from mlx_mtp.train.workspace import Workspace
 
-_SHARD_TOKENS = 20_000
-_HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 32
+_STAGE_TOKENS = 40_000
 _EVALUATION_TOKENS = 128
 # The head has hardly seen other tokens, and scoring them all would be most of a draft's cost.
 _DRAFT_TOKENS = 8192
+
+
+class Acceptance(NamedTuple):
+    """On held-out prompts, by draft position."""
+
+    before: list[float]  # of the head that was adapted
+    after: list[float]
 
 
 def workspace_folder(output: Path) -> Path:
@@ -53,76 +62,76 @@ def train_head(
     model: Model,
     tokenizer: Any,
     documents: list[Document] | None,
-    tokens: int,
     schedule: Schedule,
     output: Path,
-) -> list[float]:
-    """Write the head to `output`, and return its held-out acceptance at each draft position."""
+) -> Acceptance:
+    """Train a new head, or adapt the model's loaded one, and write it to `output`."""
     trunk = model.trunk
+    if not trunk.can_train_head:
+        raise MTPError(
+            f"train-head cannot train or adapt a head for the family of {model.name}. "
+            "Use the head that was published with it, or --draft-model."
+        )
+    start = start_from(trunk, _tensors_to_adapt(model)) if schedule.adapts else fresh_start(trunk)
+    curriculum = _curriculum(trunk, tokenizer, documents, schedule, workspace_folder(output))
+
+    def write(parameters: Parameters, path: Path) -> dict[str, mx.array]:
+        tensors = quantize_tensors({k: v.astype(mx.float16) for k, v in parameters.items()})
+        tensors |= start.experts
+        # A head that was trained for the whole vocabulary keeps it.
+        is_narrow = start.draft_ids is not None or not schedule.adapts
+        if is_narrow and trunk.vocab_size > _DRAFT_TOKENS and trunk.hidden_size % 32 == 0:
+            draft_ids = commonest_tokens(curriculum.training(), _DRAFT_TOKENS, start.draft_ids)
+            tensors["draft_ids"] = mx.sort(mx.array(draft_ids, mx.uint32))
+        save_head(path, tensors, trunk, Path(model.name).name)
+        return tensors
+
+    publish = partial(write, path=curriculum.workspace.latest_head)
+    trained = write(fit(trunk, start, curriculum, schedule, publish), output)
+    if documents is not None and curriculum.has_more():
+        notify(
+            f"Only the data's first {schedule.tokens:,} tokens are used. "
+            "Raise --tokens to use more."
+        )
+
+    def measure(drafter: Drafter | None) -> list[float]:
+        # The acceptance is about to be printed, and the watchdog's advice is for other commands.
+        quiet = Experience(watchdog=Watchdog(has_spoken=True))
+        drafting = replace(model, drafter=drafter, experience=quiet, experience_path=None)
+        return _acceptance(drafting, tokenizer, curriculum.held_out(), schedule)
+
+    before = measure(model.drafter) if schedule.adapts else []
+    return Acceptance(before, measure(MTPDrafter(trunk, build_head(trunk, trained, "shifted"))))
+
+
+def _tensors_to_adapt(model: Model) -> dict[str, mx.array]:
+    if not isinstance(model.drafter, MTPDrafter) or model.drafter.head.stored_tensors is None:
+        raise MTPError(
+            f"{model.name} has no MTP head to adapt. Name one with --head, "
+            "or leave --adapt out to train a new one."
+        )
+    return model.drafter.head.stored_tensors()
+
+
+def _curriculum(
+    trunk: Trunk, tokenizer: Any, documents: list[Document] | None, schedule: Schedule, folder: Path
+) -> Curriculum:
     data_name = documents and hashlib.sha256(ascii(documents).encode()).hexdigest()
     source = {"model": _states_digest(trunk), "data": data_name, "seed": schedule.seed}
-    workspace = Workspace(workspace_folder(output), source)
-
-    stored = workspace.examples()
+    workspace = Workspace(folder, source)
+    stored = len(workspace.examples())
     if documents is None:
-        supply = generate_examples(trunk, tokenizer, seed=f"{schedule.seed}/{len(stored)}")
-    else:
-        supply = examples_from(trunk, tokenizer, documents, skip=len(stored))
-    _gather(supply, workspace, sum(len(example.hidden) for example in stored), tokens)
-    count = _count_within(workspace.examples(), tokens)
-    if count < 2:
-        raise MTPError("There is too little data to train on and hold some out. Add more text.")
-    if documents is not None and (count < len(stored) or next(supply, None) is not None):
-        notify(f"Only the data's first {tokens:,} tokens are used. Raise --tokens to use more.")
-
-    held_out = range(0, count, _HOLD_OUT_EVERY)[:_MOST_HELD_OUT]
-
-    def training_examples() -> list[Example]:
-        return [e for i, e in enumerate(workspace.examples()[:count]) if i not in held_out]
-
-    parameters = fit(trunk, training_examples, schedule, workspace)
-    tensors = quantize_tensors({k: v.astype(mx.float16) for k, v in parameters.items()})
-    if trunk.vocab_size > _DRAFT_TOKENS and trunk.hidden_size % 32 == 0:
-        draft_ids = commonest_tokens(training_examples(), _DRAFT_TOKENS)
-        tensors["draft_ids"] = mx.sort(mx.array(draft_ids, mx.uint32))
-    save_head(output, tensors, trunk, Path(model.name).name)
-
-    # The acceptance is about to be printed, and the watchdog's advice is for other commands.
-    quiet = Experience(watchdog=Watchdog(has_spoken=True))
-    drafter = MTPDrafter(trunk, build_head(trunk, tensors, "shifted"))
-    drafting = replace(model, drafter=drafter, experience=quiet)
-    examples = workspace.examples()
-    return _acceptance(drafting, tokenizer, [examples[i] for i in held_out], schedule)
+        supply = generate_examples(trunk, tokenizer, seed=f"{schedule.seed}/{stored}")
+        return Curriculum(workspace, supply, schedule.tokens, _STAGE_TOKENS)
+    # A file may be sorted by topic, so all of it is read before any is trained on.
+    supply = examples_from(trunk, tokenizer, documents, skip=stored)
+    return Curriculum(workspace, supply, schedule.tokens, stage_tokens=schedule.tokens)
 
 
 def _states_digest(trunk: Trunk) -> str:
     """Tells apart even quantizations and adapters of one model, by the states that they give."""
     hidden = trunk(mx.arange(8), Batch.of_prompt(trunk.kernels, trunk.make_cache(), 8))
     return hashlib.sha256(repr(hidden.tolist()).encode()).hexdigest()[:16]
-
-
-def _gather(supply: Iterator[Example], workspace: Workspace, have: int, wanted: int) -> None:
-    shard: list[Example] = []
-    with tqdm(
-        desc="Data", total=wanted, initial=min(have, wanted), unit="token", mininterval=1
-    ) as bar:
-        while have < wanted and (example := next(supply, None)):
-            shard.append(example)
-            bar.update(min(len(example.hidden), wanted - have))
-            have += len(example.hidden)
-            if sum(len(example.hidden) for example in shard) >= _SHARD_TOKENS:
-                workspace.add_examples(shard)
-                shard = []
-    if shard:
-        workspace.add_examples(shard)
-
-
-def _count_within(examples: list[Example], tokens: int) -> int:
-    """How many examples it takes to reach `tokens`; an earlier run may have stored more."""
-    for count, example in enumerate(examples, 1):
-        if (tokens := tokens - len(example.hidden)) <= 0:
-            return count
-    return len(examples)
 
 
 def _acceptance(
@@ -135,7 +144,13 @@ def _acceptance(
         sampler, depth = make_sampler(0.6, seed=seed), schedule.draft_steps
         room = (model.trunk.context_length or 2**31) - len(prompt)
         *_, last = stream_generate(
-            model, tokenizer, prompt, min(room, _EVALUATION_TOKENS), sampler=sampler, depth=depth
+            model,
+            tokenizer,
+            prompt,
+            min(room, _EVALUATION_TOKENS),
+            sampler=sampler,
+            depth=depth,
+            drafter="mtp",
         )
         for totals, counts in (
             (drafted, last.stats.drafted_by_position),

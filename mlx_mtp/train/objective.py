@@ -11,9 +11,8 @@ from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import Weights
 from mlx_mtp.train.arithmetic import Arithmetic
 from mlx_mtp.train.examples import Example
-from mlx_mtp.train.unrolled import UnrolledKernels
-
-Parameters = dict[str, mx.array]
+from mlx_mtp.train.parameters import Parameters
+from mlx_mtp.train.unrolled import Gap, UnrolledKernels
 
 # The full output matrix would cost several times the head. A batch scores its own tokens, the
 # commonest ones, and a random few that keep rare tokens from being ranked too high.
@@ -21,58 +20,54 @@ _COMMON_TOKENS, _RANDOM_TOKENS = 2560, 1024
 # Both distributions are sharpened, since only the likeliest tokens are ever drafted.
 _TEMPERATURE = 0.7
 _STATE_WEIGHT = 1.0
-_LATER_STEP_WEIGHT = 0.7
-
-
-class _FreshWeights(Weights):
-    """Invents each tensor that the head asks for, and keeps it in `tensors`."""
-
-    def tensor(self, name: str, shape: tuple[int, ...]) -> mx.array:
-        key = mx.random.key(len(self.tensors))
-        if len(shape) > 1:
-            value = mx.random.normal(shape, key=key) * (0.5 * shape[-1] ** -0.5)
-        else:
-            value = mx.zeros(shape) if name == "bias" else mx.ones(shape)
-        self.tensors[self.prefix + name] = value
-        return value
-
-
-def initial_parameters(trunk: Trunk, arithmetic: Arithmetic) -> Parameters:
-    weights = _FreshWeights({}, UnrolledKernels(arithmetic), mx.float32)
-    MTPHead(trunk, weights)
-    return {**weights.tensors, "norm.weight": trunk.norm.gain.astype(mx.float32)}
+# Each draft step trains on this share of the last one's examples, about as often as it is reached.
+_LATER_STEP_SHARE = 0.6
+_GAP_SHARE, _GAP_LENGTHS, _GAP_ROWS = 0.6, (256, 8192), 96
 
 
 def unroll(
     trunk: Trunk,
-    arithmetic: Arithmetic,
+    kernels: UnrolledKernels,
     parameters: Parameters,
-    examples: Sequence[Example],
-    steps: int,
+    examples_by_step: Sequence[Sequence[Example]],
 ) -> list[mx.array]:
-    """The head's output at each step. Row i of step k aims at the trunk's state i + k + 1."""
-    kernels = UnrolledKernels(arithmetic)
+    """The head's output at each step. Row i of step k aims at the trunk's state i + k + 1.
+
+    A step's examples are the first few of the step before.
+    """
     head = MTPHead(trunk, Weights(dict(parameters), kernels, mx.float32))
-    batch = Batch(kernels, [head.make_cache() for _ in examples], [len(e.hidden) for e in examples])
-    state = mx.concatenate([example.hidden for example in examples]).astype(mx.float32)
-    tokens = np.concatenate([np.array(example.tokens)[1:] for example in examples])
+    state = mx.concatenate([example.hidden for example in examples_by_step[0]]).astype(mx.float32)
+    tokens = np.concatenate([np.array(example.tokens)[1:] for example in examples_by_step[0]])
     outputs = []
-    for step in range(steps):
+    for step, examples in enumerate(examples_by_step):
+        rows = [len(example.hidden) for example in examples]
+        batch = Batch(kernels, [head.make_cache() for _ in examples], rows)
         # Rows that run off their example's end read the next one's tokens, and are not scored.
-        embeddings = trunk.kernels.embed(mx.array(np.roll(tokens, -step)), trunk.embed_tokens)
-        state = head(embeddings.astype(mx.float32), state, batch)
+        ids = mx.array(np.roll(tokens, -step)[: sum(rows)])
+        embeddings = trunk.embed(trunk.kernels, ids).astype(mx.float32)
+        state = head(embeddings, state[: sum(rows)], batch)
         outputs.append(state)
     return outputs
 
 
-def commonest_tokens(examples: Sequence[Example], count: int) -> np.ndarray:
+def commonest_tokens(
+    examples: Sequence[Example], count: int, favoured: mx.array | None = None
+) -> np.ndarray:
     """Where the data has fewer, the lowest ids follow: a tokenizer numbers common tokens first."""
-    tokens = np.concatenate([np.array(example.tokens) for example in examples])
-    return np.argsort(-np.bincount(tokens, minlength=count), kind="stable")[:count]
+    tokens = [np.array(example.tokens) for example in examples]
+    tokens += [] if favoured is None else [np.array(favoured)] * 2
+    return np.argsort(-np.bincount(np.concatenate(tokens), minlength=count), kind="stable")[:count]
 
 
 class Objective:
-    def __init__(self, trunk: Trunk, arithmetic: Arithmetic, examples: Sequence[Example]) -> None:
+    def __init__(
+        self,
+        trunk: Trunk,
+        arithmetic: Arithmetic,
+        examples: Sequence[Example],
+        frozen: dict[str, mx.array],
+    ) -> None:
+        self.frozen = frozen
         self.trunk = trunk
         self.arithmetic = arithmetic
         self.common = commonest_tokens(examples, min(_COMMON_TOKENS, trunk.vocab_size))
@@ -90,13 +85,17 @@ class Objective:
         hidden = mx.concatenate([example.hidden for example in examples]).astype(mx.float32)
         teacher = softmax(matmul(hidden, output_rows.T))
         spread = hidden.var(axis=0).sum()
+        counts = [max(1, round(len(examples) * _LATER_STEP_SHARE**step)) for step in range(steps)]
+        examples_by_step = [examples[:count] for count in counts]
+        gaps = _gaps(examples, self.trunk.context_length or _GAP_LENGTHS[1], rng)
         agreement = []
 
         def loss(parameters: Parameters) -> mx.array:
             total = mx.array(0.0)
-            outputs = unroll(self.trunk, self.arithmetic, parameters, examples, steps)
+            kernels = UnrolledKernels(self.arithmetic, gaps)
+            outputs = unroll(self.trunk, kernels, parameters | self.frozen, examples_by_step)
             for step, output in enumerate(outputs):
-                rows = _scored_rows(examples, step)
+                rows = _scored_rows(examples_by_step[step], step)
                 if not len(rows):
                     continue
                 guess, target = output[rows], rows + step + 1
@@ -107,8 +106,7 @@ class Objective:
                 )
                 pull = mx.stop_gradient(matmul(student - wanted, output_rows))
                 distance = ((guess - hidden[target]) ** 2).sum() / spread
-                step_loss = ((pull * guess).sum() + _STATE_WEIGHT * distance) / len(rows)
-                total = total + _LATER_STEP_WEIGHT**step * step_loss
+                total = total + ((pull * guess).sum() + _STATE_WEIGHT * distance) / len(hidden)
                 agreement.append((student.argmax(axis=-1) == wanted.argmax(axis=-1)).mean())
             return total
 
@@ -119,6 +117,19 @@ class Objective:
         others = rng.integers(self.trunk.vocab_size, size=_RANDOM_TOKENS)
         ids = np.unique(np.concatenate([self.common, others, *seen])).astype(np.uint32)
         return self.trunk.kernels.embed(mx.array(ids), self.trunk.lm_head).astype(mx.float32)
+
+
+def _gaps(examples: Sequence[Example], context: int, rng: np.random.Generator) -> dict[int, Gap]:
+    """For some examples, earlier turns made of the others' rows."""
+    owners = np.repeat(np.arange(len(examples)), [len(example.hidden) for example in examples])
+    scored, gaps = np.array(_scored_rows(examples, 0)), {}
+    for index, example in enumerate(examples):
+        others = scored[owners[scored] != index]
+        if len(others) and rng.random() < _GAP_SHARE:
+            length = min(context, int(np.exp(rng.uniform(*np.log(_GAP_LENGTHS)))))
+            distances = rng.integers(1, length + 1, _GAP_ROWS)
+            gaps[index] = Gap(example.scored_from, length, rng.choice(others, _GAP_ROWS), distances)
+    return gaps
 
 
 def _scored_rows(examples: Sequence[Example], step: int) -> mx.array:

@@ -57,6 +57,19 @@ _PROSE = [
     "A store sells",
     "Calculate the",
 ]
+# One that ends in a full stop is the whole request.
+_FOLLOW_UPS = [
+    "Now change it so that",
+    "Can you also",
+    "What about",
+    "Why did you",
+    "Thanks. How would I",
+    "That is wrong, because",
+    "Give me another example.",
+    "Explain that step by step.",
+    "Say the same more briefly.",
+    "Write it again, with more detail.",
+]
 _CODE_SHARE = 0.45
 
 
@@ -64,3 +77,7 @@ def choose_opener(rng: random.Random) -> str:
     if rng.random() < _CODE_SHARE:
         return rng.choice(_CODE).format(language=rng.choice(_LANGUAGES))
     return rng.choice(_PROSE)
+
+
+def choose_follow_up(rng: random.Random) -> str:
+    return rng.choice([*_FOLLOW_UPS, choose_opener(rng), choose_opener(rng)])

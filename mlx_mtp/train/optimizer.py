@@ -6,9 +6,10 @@ MLX has both, but its Muon multiplies with the stock matmul, which takes seconds
 import mlx.core as mx
 
 from mlx_mtp.train.arithmetic import Arithmetic
-from mlx_mtp.train.objective import Parameters
+from mlx_mtp.train.parameters import Parameters
 
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
+_AVERAGE_MOMENTUM = 0.98
 _WEIGHT_DECAY = 0.1
 # Keller Jordan's coefficients for the Newton-Schulz iteration.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -36,7 +37,14 @@ class Optimizer:
                 squares = self._average(f"squares/{name}", gradient**2, _SQUARES_MOMENTUM)
                 deviation = mx.sqrt(squares / (1 - _SQUARES_MOMENTUM**updates)) + 1e-8
                 stepped[name] = value - rate * mean / (1 - _MOMENTUM**updates) / deviation
+            memory = min(_AVERAGE_MOMENTUM, (updates - 1) / (updates + 8))
+            self._average(f"average/{name}", stepped[name], memory)
         return stepped
+
+    def averages(self) -> Parameters:
+        """The recent weights' mean: a better head than the last, while the rate is still high."""
+        found = {key: value for key, value in self.state.items() if key.startswith("average/")}
+        return {key.removeprefix("average/"): value for key, value in found.items()}
 
     def _average(self, key: str, value: mx.array, momentum: float) -> mx.array:
         self.state[key] = momentum * self.state.get(key, 0.0) + (1 - momentum) * value

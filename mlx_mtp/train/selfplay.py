@@ -1,7 +1,8 @@
-"""Data that the model makes: it finishes a user's request, then answers it."""
+"""Data that the model makes: it finishes a user's request, answers it, and may follow up."""
 
 import random
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any
 
 from mlx_mtp.chat.templates import encode, encode_rendered, render
@@ -10,11 +11,12 @@ from mlx_mtp.engine.sampling import Sampler, make_sampler
 from mlx_mtp.engine.sequence import Sequence
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.train.examples import Example, Recorder, recorded_sequence
-from mlx_mtp.train.openers import choose_opener
+from mlx_mtp.train.openers import choose_follow_up, choose_opener
 
 _AT_ONCE = 32
 _REQUEST_TOKENS, _ANSWER_TOKENS = 64, 256
 _LONG_REQUEST_SHARE = 0.15
+_FOLLOW_UP_SHARE = 0.2
 _SLOT = "\x00"
 
 # Yields each sequence that it needs generated, and returns the finished example.
@@ -30,7 +32,7 @@ def generate_examples(trunk: Trunk, tokenizer: Any, seed: str) -> Iterator[Examp
         while len(running) < _AT_ONCE:
             script = write(trunk, tokenizer, rng)
             running[script] = next(script)
-        run_round(trunk, None, list(running.values()))
+        run_round(trunk, list(running.values()))
         for script in [script for script, sequence in running.items() if sequence.finished]:
             try:
                 running[script] = next(script)
@@ -40,22 +42,29 @@ def generate_examples(trunk: Trunk, tokenizer: Any, seed: str) -> Iterator[Examp
 
 
 def _conversation(trunk: Trunk, tokenizer: Any, rng: random.Random) -> Script:
-    before, _, after = render(tokenizer, [{"role": "user", "content": _SLOT}]).partition(_SLOT)
-    cache, recorder = trunk.make_cache(), Recorder()
-    opener = choose_opener(rng)
-    opening = encode_rendered(tokenizer, before + opener)
-    # Left to run on, a small model starts answering its own request.
-    stops = [] if opener.endswith((":", "`")) or rng.random() < _LONG_REQUEST_SHARE else ["\n"]
-    request = recorded_sequence(
-        trunk, tokenizer, opening, cache, recorder, _sampler(rng, 0.9), _REQUEST_TOKENS, stops
+    user, assistant = ({"role": role, "content": _SLOT} for role in ("user", "assistant"))
+    before, after = render(tokenizer, [user]).split(_SLOT)
+    between = render(tokenizer, [user, assistant, user]).split(_SLOT)[-2]
+    recorder = Recorder()
+    write = partial(
+        recorded_sequence, trunk, tokenizer, cache=trunk.make_cache(), recorder=recorder
     )
-    yield request
+    history: list[int] = []
+    for turn in range(2 if rng.random() < _FOLLOW_UP_SHARE else 1):
+        opener = choose_follow_up(rng) if turn else choose_opener(rng)
+        opening = history + encode_rendered(tokenizer, (between if turn else before) + opener)
+        # Left to run on, a small model starts answering its own request.
+        stops = [] if opener.endswith((":", "`")) or rng.random() < _LONG_REQUEST_SHARE else ["\n"]
+        limit = 1 if opener.endswith(".") else _REQUEST_TOKENS
+        request = write(opening, sampler=_sampler(rng, 0.9), max_tokens=limit, stops=stops)
+        yield request
 
-    # The template's own end of turn replaces the last token, which the cache does not hold.
-    prompt = [*request.tokens[:-1], *encode_rendered(tokenizer, after)]
-    sampler = _sampler(rng, rng.choice([0.3, 0.6, 0.8]))
-    answer = recorded_sequence(trunk, tokenizer, prompt, cache, recorder, sampler, _ANSWER_TOKENS)
-    yield answer
+        # The template's own end of turn replaces the last token, which the cache does not hold.
+        prompt = [*request.tokens[:-1], *encode_rendered(tokenizer, after)]
+        sampler = _sampler(rng, rng.choice([0.3, 0.6, 0.8]))
+        answer = write(prompt, sampler=sampler, max_tokens=_ANSWER_TOKENS)
+        yield answer
+        history = list(answer.tokens[:-1])
     return recorder.example(answer.tokens, len(encode_rendered(tokenizer, before)), len(prompt))
 
 

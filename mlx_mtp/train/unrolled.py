@@ -1,12 +1,36 @@
 """Kernels that run the real head module at every position at once, with gradients."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_mtp.kernels.operands import AttentionSpec, KVSpan, Matrix
+from mlx_mtp.kernels.operands import AttentionSpec, KVSpan, Matrix, Rope
 from mlx_mtp.kernels.reference import ReferenceKernels
 from mlx_mtp.train.arithmetic import Arithmetic
+
+
+class Gap(NamedTuple):
+    """Earlier turns that an example never had, which teach the head long contexts cheaply.
+
+    They take `length` positions after the example's first `after`. A few `rows` of the batch,
+    each so many positions before the gap's end, stand in for all of them.
+    """
+
+    after: int
+    length: int
+    rows: np.ndarray
+    distances: np.ndarray
+
+
+class _Memory(NamedTuple):
+    keys: mx.array
+    values: mx.array
+    mask: mx.array
+    chain: list[tuple[mx.array, mx.array]]
 
 
 class UnrolledKernels(ReferenceKernels):
@@ -18,9 +42,10 @@ class UnrolledKernels(ReferenceKernels):
 
     layers_per_submit = 0
 
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: Arithmetic, gaps: dict[int, Gap] | None = None) -> None:
         self.arithmetic = arithmetic
-        self._steps: dict[int, list[tuple[mx.array, mx.array]]] = {}
+        self.gaps = gaps or {}
+        self._memories: dict[int, _Memory] = {}
 
     def product(self, x: mx.array, m: Matrix) -> mx.array:
         return self.arithmetic.matmul(x, m.weight.T)
@@ -32,30 +57,61 @@ class UnrolledKernels(ReferenceKernels):
     def attention(
         self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
     ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
-        edges = [sum(span.rows for span in spans[:i]) for i in range(1, len(spans))]
+        edges = list(accumulate(span.rows for span in spans[:-1]))
         outputs = []
         for index, rows in enumerate(mx.split(qkv, edges) if edges else [qkv]):
-            steps = self._steps.setdefault(index, [])
-            q, k, v, gate = self.split_heads(rows, spec, start=len(steps))
-            group = spec.heads // spec.kv_heads
-            steps.append((mx.repeat(k, group, axis=0), mx.repeat(v, group, axis=0)))
-            outputs.append(self.merge_heads(self._attend(q * spec.scale, steps), gate))
+            memory = self._memories.get(index)
+            step = 0 if memory is None else len(memory.chain) + 1
+            q, k, v, gate = self.split_heads(rows, spec, start=step)
+            if memory is None:
+                memory = self._memories[index] = self._remember(k, v, qkv, spec, index)
+            else:
+                memory.chain.append((_for_each_head(k, spec), _for_each_head(v, spec)))
+            outputs.append(self.merge_heads(self._attend(q * spec.scale, memory), gate))
         return mx.concatenate(outputs), [(span.keys, span.values) for span in spans]
 
-    def _attend(self, q: mx.array, steps: list[tuple[mx.array, mx.array]]) -> mx.array:
-        (keys, values), *chain = steps
-        rows = q.shape[1]
-        future = mx.triu(mx.full((rows, rows), -1e9), k=1)
-        scores = self.arithmetic.matmul(q, keys.swapaxes(-1, -2)) + future
-        own_scores = [(q * k).sum(axis=-1, keepdims=True) for k, _ in chain]
+    def _remember(
+        self, k: mx.array, v: mx.array, qkv: mx.array, spec: AttentionSpec, index: int
+    ) -> _Memory:
+        rows = k.shape[1]
+        mask = mx.triu(mx.full((rows, rows), -1e9), k=1)
+        if gap := self.gaps.get(index):
+            _, far_k, far_v, _ = self.split_heads(qkv[mx.array(gap.rows)], spec, start=gap.after)
+            count = len(gap.rows)
+            shifts = [np.where(np.arange(rows) < gap.after, gap.length, 0)]
+            shifts.append(np.arange(count) + gap.distances)
+            k = _rotate_back(mx.concatenate([k, far_k], axis=1), spec.rope, np.concatenate(shifts))
+            v = mx.concatenate([v, far_v], axis=1)
+            weight = mx.full((rows, count), math.log(gap.length / count))
+            mask = mx.concatenate([mask, weight], axis=1)
+        return _Memory(_for_each_head(k, spec), _for_each_head(v, spec), mask, [])
+
+    def _attend(self, q: mx.array, memory: _Memory) -> mx.array:
+        scores = self.arithmetic.matmul(q, memory.keys.swapaxes(-1, -2)) + memory.mask
+        own_scores = [(q * k).sum(axis=-1, keepdims=True) for k, _ in memory.chain]
 
         peak = scores.max(axis=-1, keepdims=True)
         for own in own_scores:
             peak = mx.maximum(peak, own)
         peak = mx.stop_gradient(peak)
         weights = self.arithmetic.exp(scores - peak)
-        y, total = self.arithmetic.matmul(weights, values), weights.sum(axis=-1, keepdims=True)
-        for own, (_, v) in zip(own_scores, chain, strict=True):
+        y = self.arithmetic.matmul(weights, memory.values)
+        total = weights.sum(axis=-1, keepdims=True)
+        for own, (_, v) in zip(own_scores, memory.chain, strict=True):
             weight = self.arithmetic.exp(own - peak)
             y, total = y + weight * v, total + weight
         return y / total
+
+
+def _for_each_head(x: mx.array, spec: AttentionSpec) -> mx.array:
+    return mx.repeat(x, spec.heads // spec.kv_heads, axis=0)
+
+
+def _rotate_back(keys: mx.array, rope: Rope, shifts: np.ndarray) -> mx.array:
+    """The keys as if each stood `shifts` positions earlier."""
+    table = rope.table(int(shifts.max()) + 1)
+    # YaRN's table carries a gain, which the keys already have.
+    cos, sin = mx.split(table[mx.array(shifts)] / table[0, 0], 2, axis=-1)
+    half = rope.dims // 2
+    a, b, rest = keys[..., :half], keys[..., half : rope.dims], keys[..., rope.dims :]
+    return mx.concatenate([a * cos + b * sin, b * cos - a * sin, rest], axis=-1)

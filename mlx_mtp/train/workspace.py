@@ -13,6 +13,7 @@ from mlx_mtp.errors import MTPError
 from mlx_mtp.files import atomic_path
 from mlx_mtp.train.examples import Example
 
+LATEST_HEAD = "latest-head.safetensors"
 _FORMAT_VERSION = 1
 _OPEN_FILES = 10_240  # the most that macOS grants without asking
 
@@ -21,6 +22,7 @@ class Workspace:
     def __init__(self, folder: Path, data_source: dict[str, Any]) -> None:
         """`data_source` is whatever decides the data; a folder made for another is refused."""
         self.folder = folder
+        self.latest_head = folder / LATEST_HEAD
         _allow_many_open_files()
         wanted = {"version": _FORMAT_VERSION, **data_source}
         record = folder / "run.json"

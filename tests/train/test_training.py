@@ -6,24 +6,35 @@ import numpy as np
 import pytest
 
 from mlx_mtp import MTPError, load
-from mlx_mtp.checkpoints.head_files import build_head
+from mlx_mtp.checkpoints.head_files import build_head, find_in
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.models.batch import Batch
-from mlx_mtp.train import selfplay, trainer
+from mlx_mtp.train import job, selfplay, trainer
 from mlx_mtp.train.arithmetic import Arithmetic, arithmetic_for
-from mlx_mtp.train.objective import Objective, initial_parameters, unroll
+from mlx_mtp.train.examples import Example
+from mlx_mtp.train.objective import Objective, unroll
+from mlx_mtp.train.parameters import fresh_start, start_from
+from mlx_mtp.train.unrolled import Gap, UnrolledKernels
 from mlx_mtp.train.user_data import examples_from, read_documents
 from mlx_mtp.train.workspace import Workspace
 from tests import tiny
 from tests.cli.running import assert_clean_error, run_command
 
 TEXTS = ["the quick brown fox jumps", "over the lazy dog, twice"]
+BRIEF = ("--tokens", 200, "--draft-steps", 2)
 CHAT = [{"role": "user", "content": "é?"}, {"role": "assistant", "content": "Yes."}]
 
 
 @pytest.fixture(scope="module")
 def float_model(tmp_path_factory):
     return load(tiny.write_official(tmp_path_factory.mktemp("float")), head=False)
+
+
+@pytest.fixture(autouse=True)
+def short_answers(monkeypatch):
+    monkeypatch.setattr(selfplay, "_REQUEST_TOKENS", 8)
+    monkeypatch.setattr(selfplay, "_ANSWER_TOKENS", 16)
+    monkeypatch.setattr(job, "_EVALUATION_TOKENS", 16)
 
 
 @pytest.fixture
@@ -38,8 +49,8 @@ def test_training_sees_what_drafting_sees_at_each_step(float_model):
     model, tokenizer = float_model
     trunk, arithmetic = model.trunk, arithmetic_for(model.trunk.kernels)
     examples = list(examples_from(trunk, tokenizer, TEXTS, skip=0))
-    parameters = initial_parameters(trunk, arithmetic)
-    outputs = unroll(trunk, arithmetic, parameters, examples, steps=3)
+    parameters = fresh_start(trunk).parameters
+    outputs = unroll(trunk, UnrolledKernels(arithmetic), parameters, [examples] * 3)
 
     drafter = MTPDrafter(trunk, build_head(trunk, dict(parameters), "shifted", quantize_to=0))
     example, at, cache = examples[1], 9, drafter.head.make_cache()
@@ -50,14 +61,58 @@ def test_training_sees_what_drafting_sees_at_each_step(float_model):
         tokens = example.tokens[at + step + 2 : at + step + 3]
 
 
+def test_a_gap_is_seen_as_earlier_turns_would_be(float_model):
+    trunk = float_model[0].trunk
+    arithmetic, parameters = arithmetic_for(trunk.kernels), fresh_start(trunk).parameters
+    own, other = examples_from(trunk, float_model[1], TEXTS, skip=0)
+    after, length, rows = 3, len(other.hidden), len(own.hidden)
+    joined = Example(
+        mx.concatenate([own.tokens[: after + 1], other.tokens[1:], own.tokens[after + 1 :]]),
+        mx.concatenate([own.hidden[:after], other.hidden, own.hidden[after:]]),
+        0,
+        0,
+    )
+    gap = Gap(after, length, rows + np.arange(length), np.arange(length, 0, -1))
+    kernels = UnrolledKernels(arithmetic, {0: gap})
+    outputs = unroll(trunk, kernels, parameters, [[own, other], [own]])
+    expected = unroll(trunk, UnrolledKernels(arithmetic), parameters, [[joined]] * 2)
+    for output, whole in zip(outputs, expected, strict=True):
+        np.testing.assert_allclose(output[after : rows - 1], whole[after + length : -1], atol=1e-3)
+
+
+@pytest.mark.parametrize("moe", [False, True])
+def test_adapting_starts_from_what_qwens_head_drafts(tmp_path, moe):
+    model, tokenizer = load(tiny.write_official(tmp_path, moe=moe))
+    trunk, (example,) = model.trunk, examples_from(model.trunk, tokenizer, TEXTS[:1], skip=0)
+    start = start_from(trunk, model.drafter.head.stored_tensors())
+    kernels = UnrolledKernels(arithmetic_for(trunk.kernels))
+    (output,) = unroll(trunk, kernels, start.parameters | start.experts, [[example]])
+    raw = {key: mx.array(value) for key, value in tiny.official_head(moe).items()}
+    drafter = MTPDrafter(trunk, build_head(trunk, raw, "raw", quantize_to=0))
+    batch = Batch(trunk.kernels, [drafter.head.make_cache()], [len(example.hidden)])
+    drafted = drafter.run(example.tokens[1:], example.hidden.astype(mx.float32), batch)
+    # Only the experts are quantized on the way.
+    assert np.corrcoef(output.flatten(), drafted.flatten())[0, 1] > (0.99 if moe else 0.9999)
+    assert bool(start.experts) == moe
+
+
+def first_draft_agreement(folder, head, text):
+    model, tokenizer = load(folder, head=head)
+    (example,) = examples_from(model.trunk, tokenizer, [text], skip=0)
+    hidden = example.hidden.astype(
+        model.trunk.kernels.embed(example.tokens, model.trunk.lm_head).dtype
+    )
+    batch = Batch(model.trunk.kernels, [model.drafter.head.make_cache()], [len(hidden)])
+    guesses = model.trunk.logits(model.drafter.run(example.tokens[1:], hidden, batch)).argmax(-1)
+    return (guesses[:-1] == model.trunk.logits(hidden).argmax(-1)[1:]).mean()
+
+
 def test_fast_arithmetic_gives_stock_gradients(float_model):
     trunk = float_model[0].trunk
     examples, gradients = list(examples_from(trunk, float_model[1], TEXTS, skip=0)), []
     for arithmetic in (arithmetic_for(trunk.kernels), Arithmetic(mx.matmul, mx.exp)):
-        objective, parameters = (
-            Objective(trunk, arithmetic, examples),
-            initial_parameters(trunk, arithmetic),
-        )
+        objective = Objective(trunk, arithmetic, examples, {})
+        parameters = fresh_start(trunk).parameters
         gradients.append(objective.gradients(parameters, examples, 3, np.random.default_rng(0))[0])
     for name, stock in gradients[1].items():
         assert mx.abs(gradients[0][name] - stock).max() < 1e-3 * mx.abs(stock).max()
@@ -73,31 +128,65 @@ def test_product_of_large_transposed_matrices(float_model):
 
 def test_self_made_examples_hold_the_trunks_states(float_model, monkeypatch):
     monkeypatch.setattr(selfplay, "_AT_ONCE", 3)
+    monkeypatch.setattr(selfplay, "_FOLLOW_UP_SHARE", 1)
     model, tokenizer = float_model
     for example in itertools.islice(selfplay.generate_examples(model.trunk, tokenizer, "0"), 3):
         prompt = tokenizer.decode(example.tokens[: example.prompt_length].tolist())
         assert prompt.startswith("<|im_start|>user\n") and prompt.endswith("assistant\n<think>\n")
+        assert prompt.count("<|im_end|>\n<|im_start|>user\n") == 1
         batch = Batch.of_prompt(model.trunk.kernels, model.trunk.make_cache(), len(example.hidden))
         expected = model.trunk(example.tokens[:-1], batch)
         np.testing.assert_allclose(example.hidden.astype(mx.float32), expected, atol=0.05)
 
 
-def test_a_trained_head_learns_and_loads(train, tmp_path, dense_folder):
-    result = train("head.safetensors", "--epochs", 25, "--learning-rate", 0.02)
+def test_a_trained_head_learns_and_adapting_keeps_what_it_knew(train, tmp_path, dense_folder):
+    result = train("head.safetensors", *BRIEF, "--epochs", 40, "--learning-rate", 0.02)
     assert result.status == 0 and "Held-out acceptance" in result.out
+    assert first_draft_agreement(dense_folder, tmp_path / "head.safetensors", TEXTS[0] * 3) > 0.6
 
-    model, tokenizer = load(dense_folder, head=tmp_path / "head.safetensors")
-    (example,) = examples_from(model.trunk, tokenizer, [TEXTS[0] * 3], skip=0)
-    hidden = example.hidden.astype(
-        model.trunk.kernels.embed(example.tokens, model.trunk.lm_head).dtype
-    )
-    batch = Batch(model.trunk.kernels, [model.drafter.head.make_cache()], [len(hidden)])
-    guesses = model.trunk.logits(model.drafter.run(example.tokens[1:], hidden, batch)).argmax(-1)
-    assert (guesses[:-1] == model.trunk.logits(hidden).argmax(-1)[1:]).mean() > 0.6
+    # One gentle epoch would teach a new head nothing.
+    other = tiny.write_converted(tmp_path / "other", bits=8)
+    flags = ("--model", other, "--head", tmp_path / "head.safetensors", *BRIEF, "--epochs", 1)
+    assert "Before adapting: 0." in train("adapted.safetensors", *flags).out
+    assert first_draft_agreement(other, tmp_path / "adapted.safetensors", TEXTS[0] * 3) > 0.3
+
+
+def test_a_models_own_head_adapts_around_its_experts(train, tmp_path):
+    folder, output = tiny.write_converted(tmp_path / "moe", moe=True), tmp_path / "head.safetensors"
+    flags = ("--model", folder, "--adapt", "--epochs", 12, "--learning-rate", 0.02)
+    assert train(output.name, *flags, *BRIEF).status == 0
+    before, after = (first_draft_agreement(folder, head, TEXTS[0] * 3) for head in (True, output))
+    assert after > before + 0.2
+
+    model, _ = load(folder)
+    experts = start_from(model.trunk, model.drafter.head.stored_tensors()).experts
+    saved = find_in([output]).tensors()
+    assert experts and all(mx.array_equal(saved[key], value) for key, value in experts.items())
+
+
+def test_a_stopped_run_leaves_a_head_before_its_data_is_complete(
+    capsys, dense_folder, tmp_path, monkeypatch
+):
+    def interrupt(self):
+        if self.workspace.latest_head.exists():
+            raise KeyboardInterrupt
+        release(self)
+
+    release = job.Curriculum.release_memory
+    monkeypatch.setattr(job.Curriculum, "release_memory", interrupt)
+    monkeypatch.setattr(selfplay, "_AT_ONCE", 2)
+    monkeypatch.setattr(job, "_STAGE_TOKENS", 300)
+    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", -1)
+    flags = ["--model", dense_folder, "--output", tmp_path / "head.safetensors"]
+    result = run_command(capsys, "train-head", *flags)
+    latest = tmp_path / "head.safetensors.work" / "latest-head.safetensors"
+    assert result.status == 130 and str(latest) in result.err
+    assert load(dense_folder, head=latest)[0].drafter is not None
 
 
 def test_an_interrupted_run_resumes_to_the_same_head(train, tmp_path, monkeypatch):
-    train("whole.safetensors")
+    flags = (*BRIEF, "--epochs", 3)
+    train("whole.safetensors", *flags)
     save, saved = Workspace.save_checkpoint, []
 
     def save_then_interrupt(self, plan, updates, tensors):
@@ -108,10 +197,10 @@ def test_an_interrupted_run_resumes_to_the_same_head(train, tmp_path, monkeypatc
 
     monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", -1)
     monkeypatch.setattr(Workspace, "save_checkpoint", save_then_interrupt)
-    result = train("resumed.safetensors")
+    result = train("resumed.safetensors", *flags)
     assert result.status == 130 and "again to resume" in result.err
-    assert train("resumed.safetensors").status == 0
-    assert saved == [1, 2, 3, 4, 5, 6]
+    assert train("resumed.safetensors", *flags).status == 0
+    assert saved == [1, 2, 3]
     whole, resumed = (mx.load(str(tmp_path / f"{n}.safetensors")) for n in ("whole", "resumed"))
     assert all(mx.array_equal(whole[key], resumed[key]) for key in whole)
 
@@ -119,9 +208,10 @@ def test_an_interrupted_run_resumes_to_the_same_head(train, tmp_path, monkeypatc
 @pytest.mark.parametrize("family", ["moe", "qwen2"])
 def test_other_families_train_on_their_own_data(capsys, tmp_path, monkeypatch, family):
     monkeypatch.setattr(selfplay, "_AT_ONCE", 2)
+    monkeypatch.setattr(job, "_STAGE_TOKENS", 200)
     folder, output = tmp_path / "model", tmp_path / "head.safetensors"
     tiny.write_converted(folder, moe=True) if family == "moe" else tiny.write_llama(folder, family)
-    flags = ["--model", folder, "--output", output, "--tokens", 900, "--epochs", 1]
+    flags = ["--model", folder, "--output", output, "--tokens", 500, "--epochs", 2]
     assert run_command(capsys, "train-head", *flags).status == 0
     assert load(folder, head=output)[0].drafter is not None
 
@@ -137,6 +227,10 @@ def test_bad_requests_lose_nothing(train, tmp_path):
     assert_clean_error(train("head.bin"), ".safetensors file")
     assert_clean_error(train("a.safetensors", "--data", tmp_path / "absent"), "Cannot read")
     assert_clean_error(train("a.safetensors", "--learning-rate", 0), "--learning-rate")
+    assert_clean_error(train("a.safetensors", "--head-norms", "raw"), "Add --adapt")
+    headless = tiny.write_llama(tmp_path / "llama")
+    result = train("a.safetensors", "--model", headless, "--adapt")
+    assert result.status == 1 and "no MTP head to adapt" in result.err
     assert_clean_error(train("a.safetensors", "--tokens", 5), "too little data")
     assert_clean_error(train("a.safetensors", "--seed", 1), "another seed")
 
