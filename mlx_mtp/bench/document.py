@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from mlx_mtp.bench import machine
 
 FORMAT_VERSION = 1
+NOTHING = "-"
+INTERRUPTED = "Interrupted. These figures are from the runs that had finished."
 
 
 class Bar(NamedTuple):
@@ -82,6 +84,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def percent(share: float | None) -> str:
+    return NOTHING if share is None else f"{share:.1%}"
+
+
 def three_digits(value: float) -> str:
     """About three significant digits, and never an exponent."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
@@ -91,5 +97,5 @@ def _listed(values: dict[str, Any]) -> str:
     def spelt(value: object) -> str:
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
-    shown = {name: v for name, v in values.items() if v is not False and v not in (None, {})}
+    shown = {name: v for name, v in values.items() if v is not False and v not in (None, {}, [])}
     return ", ".join(name if v is True else f"{name} {spelt(v)}" for name, v in shown.items())

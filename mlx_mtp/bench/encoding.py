@@ -11,7 +11,7 @@ from mlx_mtp.errors import MTPError, notify
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Any, context_length: int | None, template_options: Mapping[str, Any]
+        self, tokenizer: Any, context_length: int, template_options: Mapping[str, Any]
     ) -> None:
         self.tokenizer = tokenizer
         self.context_length = context_length
@@ -31,10 +31,10 @@ class PromptEncoder:
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         """Refuses a prompt that leaves no room for an answer, unless it can be cut."""
         try:
-            tokens = self._tokens(prompt)
+            tokens = self.tokens(prompt)
         except MTPError as error:
             raise MTPError(f"{prompt.name}: {error}") from None
-        if not prompt.document and self.context_length and len(tokens) >= self.context_length:
+        if not prompt.document and len(tokens) >= self.context_length:
             raise MTPError(
                 f"The prompt {prompt.name} has {len(tokens):,} tokens, and the model's context "
                 f"holds {self.context_length:,}. Shorten it, or choose others with --prompts."
@@ -49,14 +49,14 @@ class PromptEncoder:
         while too_many - fitting > 1:
             count = (fitting + too_many) // 2
             content = last["content"].replace(prompt.document, " ".join(words[:count]))
-            tokens = self._tokens(replace(prompt, messages=[*earlier, last | {"content": content}]))
+            tokens = self.tokens(replace(prompt, messages=[*earlier, last | {"content": content}]))
             if len(tokens) <= most_tokens:
                 best, fitting = tokens, count
             else:
                 too_many = count
         return best
 
-    def _tokens(self, prompt: Prompt) -> tuple[int, ...]:
+    def tokens(self, prompt: Prompt) -> tuple[int, ...]:
         if not self.tokenizer.has_chat_template:
             text = "\n\n".join(message["content"] for message in prompt.messages)
             return tuple(templates.encode(self.tokenizer, text))

@@ -1,6 +1,6 @@
 """Running an arm, on our engine or stock's, with only as many models loaded as fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_mtp import api
 from mlx_mtp.bench import machine, stock
-from mlx_mtp.bench.runs import AUTO, OFF, STOCK, Arm, Clock, Job, Run
+from mlx_mtp.bench.runs import OFF, STOCK, Arm, Clock, Job, Run
 from mlx_mtp.checkpoints.arrays import arrays_in
 from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.engine.policy import Experience
@@ -26,16 +26,22 @@ class Engines:
     """It takes a loader rather than a model, so that it alone holds the model and can drop it."""
 
     def __init__(
-        self, load: Loader, seed: int, max_depth: int | None = None, adapter: Path | None = None
+        self,
+        load: Loader,
+        seed: int,
+        options: Mapping[str, Any] | None = None,
+        adapter: Path | None = None,
     ) -> None:
+        """`options` are `stream_generate`'s for the engine. Each arm takes those that suit it."""
         self._load = load
         self._seed = seed
-        self._max_depth = max_depth
+        self._options = dict(options or {})
         self._adapter = adapter
         self._ours: Model | None
         self._ours, self.tokenizer = load()
         self._stock: Any = None
         self._experience: dict[Arm, Experience] = {}
+        self._prompt_caches: dict[Arm, api.PromptCache] = {}
         self.filters: dict[str, Any] = {}
         self.both_fit = True
 
@@ -68,8 +74,9 @@ class Engines:
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         if arm == STOCK:
+            kv_bits = self._options.get("kv_bits")
             tokens, stats = stock.run_stock(
-                self._stock, self.tokenizer, job, self.filters, self._seed
+                self._stock, self.tokenizer, job, self.filters, self._seed, kv_bits=kv_bits
             )
         else:
             tokens, stats = self._run_ours(arm, job)
@@ -77,7 +84,6 @@ class Engines:
         return Run(tuple(tokens), self.tokenizer.decode(tokens), stats, peak)
 
     def _run_ours(self, arm: Arm, job: Job) -> tuple[list[int], Stats]:
-        assert arm.depth is not None
         # Auto starts from nothing and learns from its own runs alone, so that results repeat.
         experience = self._experience.setdefault(arm, Experience())
         responses = api.stream_generate(
@@ -86,8 +92,7 @@ class Engines:
             job.prompt,
             job.max_tokens,
             sampler=api.make_sampler(job.temp, seed=self._seed, **self.filters),
-            depth=arm.depth,
-            max_depth=self._max_depth if arm == AUTO else None,
+            **self._options_of(arm),
         )
         tokens = []
         with closing(responses):
@@ -95,8 +100,22 @@ class Engines:
                 tokens.append(response.token)
         return tokens, response.stats
 
+    def _options_of(self, arm: Arm) -> dict[str, Any]:
+        options = {"drafter": "auto", "draft_model": None, **self._options, "depth": arm.depth}
+        options["drafter"] = arm.drafter or options["drafter"]
+        if options["drafter"] not in ("auto", "model"):
+            options["draft_model"] = None
+        if arm.depth != "auto":
+            options["max_depth"] = None
+        if arm.cached:
+            fresh = api.PromptCache(self.model)
+            options["prompt_cache"] = self._prompt_caches.setdefault(arm, fresh)
+        return options
+
     def _weight_bytes(self, arm: Arm) -> int:
         if arm == STOCK:
             return stock.weight_bytes(self._stock)
-        parts = [self.model.trunk, self.model.drafter if arm.drafts else None]
+        options = self._options_of(arm)
+        head = self.model.drafter if options["drafter"] in ("auto", "mtp") else None
+        parts = [self.model.trunk, options["draft_model"].trunk if options["draft_model"] else head]
         return sum(array.nbytes for array in arrays_in(parts))

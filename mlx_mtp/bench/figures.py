@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from statistics import fmean
+from typing import Any
 
 from mlx_mtp.bench.checks import is_looping
 from mlx_mtp.bench.ratios import Ratio, ratio_of_totals
@@ -54,6 +55,7 @@ class Group:
     arms: dict[str, ArmFigures]
     best_fixed: str
     auto_over_best_fixed: Ratio | None
+    auto_over_compared: dict[str, Ratio]
     against_stock: AgainstStock | None
 
 
@@ -62,9 +64,9 @@ def group_figures(
 ) -> Group:
     figures = {STOCK.name: arm_figures(STOCK, stock_trials)} if stock_trials else {}
     figures |= {arm.name: arm_figures(arm, trials) for arm in arms}
-    fixed = [arm for arm in arms if arm != AUTO]
+    fixed = [arm for arm in arms if arm.depth != AUTO.depth]
     best = max(fixed, key=lambda arm: figures[arm.name].decode_speedup.value)
-    sound = _without_loops(trials)
+    sound = without_loops(trials)
     return Group(
         prompts=len({trial.job.name for trial in trials}),
         mean_prompt_tokens=fmean(len(trial.job.prompt) for trial in trials),
@@ -72,22 +74,27 @@ def group_figures(
         all_looping=all(map(is_looping, trials)),
         arms=figures,
         best_fixed=best.name,
-        auto_over_best_fixed=_decode_speedup(AUTO, best, sound) if AUTO in arms else None,
+        auto_over_best_fixed=decode_speedup(AUTO, best, sound) if AUTO in arms else None,
+        auto_over_compared={
+            arm.name: decode_speedup(AUTO, arm, sound)
+            for arm in arms
+            if AUTO in arms and arm not in (AUTO, *fixed)
+        },
         against_stock=_against_stock(stock_trials) if stock_trials else None,
     )
 
 
 def arm_figures(arm: Arm, trials: Sequence[Trial]) -> ArmFigures:
     """Looping answers count only for what they cannot inflate: the prompt's cost, and memory."""
-    sound = _without_loops(trials)
-    runs, decoded = [trial.runs[arm] for trial in trials], _total(arm, sound)
-    speedup = _decode_speedup(arm, OFF, sound)
+    sound = without_loops(trials)
+    runs, decoded = [trial.runs[arm] for trial in trials], total(arm, sound)
+    speedup = decode_speedup(arm, OFF, sound)
     token_seconds = (decoded.wall_s - decoded.prefill_s) / decoded.generated_tokens
     head_start = fmean(t.runs[arm].stats.prefill_s - t.runs[OFF].stats.prefill_s for t in trials)
     break_even = None
     if arm.drafts and speedup.value > 1:
         break_even = max(1, math.ceil(head_start / (token_seconds * (speedup.value - 1))))
-    everything = _total(arm, trials)
+    everything = total(arm, trials)
     return ArmFigures(
         trials=len(trials),
         decode_tps=1 / token_seconds,
@@ -108,7 +115,25 @@ def arm_figures(arm: Arm, trials: Sequence[Trial]) -> ArmFigures:
     )
 
 
-def _without_loops(trials: Sequence[Trial]) -> Sequence[Trial]:
+def trial_data(trial: Trial) -> dict[str, Any]:
+    job, off = trial.job, trial.runs.get(OFF) or trial.runs.get(OFF.with_cache())
+    runs = {
+        arm.name: run.stats.as_dict()
+        | {"prefill_s": run.stats.prefill_s, "peak_memory_gb": run.peak_bytes / 1e9}
+        for arm, run in trial.runs.items()
+    }
+    return {
+        "prompt": job.name,
+        "kind": job.kind,
+        "temp": job.temp,
+        "max_tokens": job.max_tokens,
+        "loops": off and is_looping(trial),
+        "answer": off and off.text,
+        "runs": runs,
+    }
+
+
+def without_loops(trials: Sequence[Trial]) -> Sequence[Trial]:
     """All of them if all loop, which the report then says, or if no arm drafts."""
     if not any(arm.drafts for arm in trials[0].runs):
         return trials
@@ -118,12 +143,12 @@ def _without_loops(trials: Sequence[Trial]) -> Sequence[Trial]:
 def _against_stock(trials: Sequence[Trial]) -> AgainstStock:
     return AgainstStock(
         off=arm_figures(OFF, trials),
-        decode_speedup=_decode_speedup(OFF, STOCK, trials),
+        decode_speedup=decode_speedup(OFF, STOCK, trials),
         prefill_speedup=_cost(STOCK, OFF, trials, _prefill),
     )
 
 
-def _decode_speedup(arm: Arm, base: Arm, trials: Sequence[Trial]) -> Ratio:
+def decode_speedup(arm: Arm, base: Arm, trials: Sequence[Trial]) -> Ratio:
     return ratio_of_totals([(_decode(base, trial), _decode(arm, trial)) for trial in trials])
 
 
@@ -153,7 +178,7 @@ def _ttft(run: Run) -> float:
     return run.stats.ttft_s
 
 
-def _total(arm: Arm, trials: Sequence[Trial]) -> Stats:
+def total(arm: Arm, trials: Sequence[Trial]) -> Stats:
     """The runs as if they were one answer, so that `Stats` alone defines its rates."""
     parts = [trial.runs[arm].stats for trial in trials]
     return replace(

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mlx_mtp.bench.checks import Difference, first_difference, is_looping
+from mlx_mtp.bench.checks import Difference, failure, first_difference, is_looping
 from mlx_mtp.bench.figures import Group, group_figures
 from mlx_mtp.bench.ladder import Measurements
-from mlx_mtp.bench.prompts import LONG
+from mlx_mtp.bench.prompts import APART
 from mlx_mtp.bench.runs import OFF, STOCK, Arm, Trial
 
 
 @dataclass(frozen=True)
 class AtTemperature:
-    """`overall` leaves out long prompts, whose reading would swamp it, unless all are long."""
+    """`overall` leaves out the kinds that stand apart, unless there are no others."""
 
     temp: float
     verdict: str
@@ -49,14 +49,10 @@ def find(measured: Measurements, decode: Callable[[list[int]], str]) -> Findings
         _at_temperature(temp, arms, trials, stock_trials)
         for temp in dict.fromkeys(trial.job.temp for trial in trials)
     ]
-    compared = [(arm, _paired(arm, measured.trials)) for arm in measured.arms]
+    compared = [(arm, measured.trials) for arm in measured.arms]
     found = [first_difference(*pair, decode) for pair in [*compared, (STOCK, stock_trials)]]
     differences = [difference for difference in found if difference]
     return Findings(_overall_verdict(temperatures, differences), temperatures, differences)
-
-
-def _paired(arm: Arm, trials: Sequence[Trial]) -> list[Trial]:
-    return [trial for trial in trials if arm in trial.runs and OFF in trial.runs]
 
 
 def _at_temperature(
@@ -69,7 +65,7 @@ def _at_temperature(
         return group_figures(arms, select(trials, kinds), select(stock_trials, kinds))
 
     kinds = list(dict.fromkeys(trial.job.kind for trial in trials if trial.job.temp == temp))
-    overall = group([kind for kind in kinds if kind != LONG] or kinds)
+    overall = group([kind for kind in kinds if kind not in APART] or kinds)
     drafting = [arm.name for arm in arms if arm.drafts]
     never_drafted = [name for name in drafting if not overall.arms[name].drafted]
     looping = [trial.job.name for trial in select(trials, kinds) if is_looping(trial)]
@@ -110,8 +106,8 @@ def _verdict(group: Group, drafting: Sequence[str]) -> str:
 def _overall_verdict(
     temperatures: Sequence[AtTemperature], differences: Sequence[Difference]
 ) -> str:
-    if broken := [difference.arm for difference in differences if difference.exact]:
-        return f"FAILED: {', '.join(broken)} wrote other tokens than off. This is a bug."
+    if failed := failure(differences):
+        return failed
     if len(temperatures) == 1:
         return f"{temperatures[0].verdict}."
     return " ".join(f"At temperature {each.temp:g}, {each.verdict}." for each in temperatures)

@@ -1,38 +1,23 @@
 """Measuring the ladder: our arms against off, and then stock against off."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlx_mtp.bench import machine, sizing
+from mlx_mtp.bench import sizing
 from mlx_mtp.bench.calibration import Pace, calibrate
-from mlx_mtp.bench.encoding import PromptEncoder
 from mlx_mtp.bench.engines import Engines
 from mlx_mtp.bench.prompts import LONG, Prompt
-from mlx_mtp.bench.runs import AUTO, OFF, STOCK, Arm, Clock, Job, Run, Trial
+from mlx_mtp.bench.runs import OFF, STOCK, Arm, Clock, Job, Run, Trial
 from mlx_mtp.bench.schedule import arms_in_turn, jobs_until
+from mlx_mtp.bench.setup import Settings, Setup
 from mlx_mtp.bench.stock import StockLeftOut
 from mlx_mtp.errors import MTPError, notify
 
 DEFAULT_DEPTHS = (1, 2, 3, 4, 5)
 _STOCK_SHARE = 0.2
 _CALIBRATION_SHARE = 0.08
-
-
-@dataclass(frozen=True)
-class Settings:
-    """With no `depths` or `max_tokens`, the ladder chooses them."""
-
-    minutes: float = 5.0
-    depths: Sequence[int] | None = None
-    max_depth: int | None = None
-    max_tokens: int | None = None
-    temps: Sequence[float] = (0.0,)
-    repeats: int = 5
-    seed: int = 0
-    no_stock: bool = False
-    chat_template_config: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -64,21 +49,9 @@ class Ladder:
         self.on_progress = on_progress
         self.clock = clock
 
-        model = engines.model
-        self.encoder = PromptEncoder(
-            engines.tokenizer, model.trunk.context_length, settings.chat_template_config
-        )
-        if any(settings.temps):
-            advised = model.default_sampling(self.encoder.thinking)
-            engines.filters = {k: advised[k] for k in ("top_p", "top_k", "min_p") if k in advised}
-        facts = {
-            "name": model.name,
-            "kernels": machine.kernels_name(model.trunk.kernels),
-            "drafter": model.drafter and model.drafter.name,
-        }
-        used = {"chat_template_config": self.encoder.template_options, **engines.filters}
-        self.result = Measurements(facts, vars(settings) | used, [OFF])
-        self._add_drafting_arms(has_drafter=model.drafter is not None)
+        setup = Setup(engines, settings, DEFAULT_DEPTHS)
+        self.encoder = setup.encoder
+        self.result = Measurements(setup.facts, setup.used, setup.arms, notes=setup.notes)
 
     def measure(self) -> Measurements:
         """Ctrl-C ends it early, with the runs that had finished."""
@@ -94,20 +67,6 @@ class Ladder:
             self.result.interrupted = True
         self.result.seconds = self.clock() - started
         return self.result
-
-    def _add_drafting_arms(self, has_drafter: bool) -> None:
-        settings = self.settings
-        if has_drafter:
-            depths = DEFAULT_DEPTHS if settings.depths is None else settings.depths
-            self.result.arms += [*(Arm.fixed(depth) for depth in sorted(depths) if depth), AUTO]
-            self.result.settings["depths"] = depths
-        elif any(settings.depths or ()) or settings.max_depth is not None:
-            raise MTPError(
-                "--depths and --max-depth need an MTP head, and this model has none. "
-                "Name one with --head, or make one with `mlx-mtp train-head`."
-            )
-        else:
-            self.result.notes.append("No MTP head is loaded, so no arm drafts.")
 
     def _measure_ours(self, seconds: float) -> tuple[list[Job], Pace]:
         settings, arms = self.settings, self.result.arms
@@ -170,7 +129,7 @@ class Ladder:
     def _calibrate(self, arms: Sequence[Arm], seconds: float) -> dict[Arm, Pace]:
         self.on_progress("warming up")
         encoded = [self.encoder.encode(prompt) for prompt in self.prompts]
-        context = self.encoder.context_length or 2 * sizing.LONG_PROMPT
+        context = self.encoder.context_length
         prompt = min(encoded, key=len)[-min(context // 2, sizing.FULL_ANSWER) :]
         sample = Job("warm-up", "", prompt, context - len(prompt), max(self.settings.temps))
         longest = min(max(map(len, encoded)), context - 1)

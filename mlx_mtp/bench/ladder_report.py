@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any
 
-from mlx_mtp.bench.checks import Difference, is_looping
 from mlx_mtp.bench.document import (
+    INTERRUPTED,
+    NOTHING,
     Bar,
     Chart,
     Document,
@@ -13,16 +13,16 @@ from mlx_mtp.bench.document import (
     counted,
     header,
     header_facts,
+    percent,
     three_digits,
 )
-from mlx_mtp.bench.figures import ArmFigures, Group
+from mlx_mtp.bench.figures import ArmFigures, Group, trial_data
 from mlx_mtp.bench.findings import AtTemperature, Findings
 from mlx_mtp.bench.ladder import Measurements
-from mlx_mtp.bench.prompts import LONG
-from mlx_mtp.bench.runs import OFF, STOCK, Trial
+from mlx_mtp.bench.prompts import APART, LONG
+from mlx_mtp.bench.runs import OFF, STOCK
 
 _MOST_NAMED = 8
-_NOTHING = "-"
 
 
 def ladder_report(measured: Measurements, findings: Findings) -> Document:
@@ -33,30 +33,26 @@ def ladder_report(measured: Measurements, findings: Findings) -> Document:
         "failed": findings.failed,
         "notes": notes,
         **asdict(findings),
-        "trials": [_trial_data(trial) for trial in measured.trials],
-        "stock_trials": [_trial_data(trial) for trial in measured.stock_trials],
+        "trials": [trial_data(trial) for trial in measured.trials],
+        "stock_trials": [trial_data(trial) for trial in measured.stock_trials],
     }
     tables = [table for each in findings.temperatures for table in _tables(each)]
     title = f"{measured.model['name']}: decoding speed by depth"
     return Document(title, header_facts(data), tables, notes, findings.verdict, data)
 
 
-def _percent(share: float | None) -> str:
-    return _NOTHING if share is None else f"{share:.1%}"
-
-
 def _decimal(value: float | None) -> str:
-    return _NOTHING if value is None else f"{value:.2f}"
+    return NOTHING if value is None else f"{value:.2f}"
 
 
 def _break_even(arm: ArmFigures) -> str:
     if not arm.drafted:
-        return _NOTHING
+        return NOTHING
     return "never" if arm.break_even_tokens is None else f"{arm.break_even_tokens:,}"
 
 
 def _by_position(arm: ArmFigures) -> str:
-    return " ".join(f"{100 * share:.0f}" for share in arm.acceptance_by_position or ()) or _NOTHING
+    return " ".join(f"{100 * share:.0f}" for share in arm.acceptance_by_position or ()) or NOTHING
 
 
 _COLUMNS: dict[str, Callable[[ArmFigures], str]] = {
@@ -71,8 +67,8 @@ _COLUMNS: dict[str, Callable[[ArmFigures], str]] = {
     "prefill time\n÷ off": lambda arm: str(arm.prefill_cost),
     "prefill\n÷ off": lambda arm: _decimal(arm.prefill_cost.value),
     "break\neven": _break_even,
-    "drafts\nkept": lambda arm: _percent(arm.acceptance_rate),
-    "first\nkept": lambda arm: _percent(next(iter(arm.acceptance_by_position or ()), None)),
+    "drafts\nkept": lambda arm: percent(arm.acceptance_rate),
+    "first\nkept": lambda arm: percent(next(iter(arm.acceptance_by_position or ()), None)),
     "kept by\nposition, %": _by_position,
     "mean\ndepth": lambda arm: _decimal(arm.mean_depth),
     "tok/\nround": lambda arm: _decimal(arm.tokens_per_round),
@@ -90,7 +86,9 @@ _BESIDE_STOCK = ("decode\ntok/s", "prefill\ntok/s", "first\ntoken s", "peak\nGB"
 def _tables(found: AtTemperature) -> Iterator[Table]:
     overall, temp = found.overall, f"temperature {found.temp:g}"
     has_long_apart = LONG in found.by_kind and len(found.by_kind) > 1
-    scope = "All but long prompts" if has_long_apart else "All prompts"
+    apart = [kind for kind in APART if kind in found.by_kind]
+    is_whole = len(apart) in (0, len(found.by_kind))
+    scope = "All prompts" if is_whole else f"All but {' and '.join(apart)} prompts"
     bars = [
         Bar(name, arm.decode_speedup.value, arm.decode_speedup.margin, not arm.drafted)
         for name, arm in overall.arms.items()
@@ -149,12 +147,14 @@ def _size(group: Group) -> str:
 def _auto(group: Group) -> str:
     if group.auto_over_best_fixed is None:
         return ""
-    return f"auto ÷ best fixed ({group.best_fixed}): {group.auto_over_best_fixed}"
+    ratios = {f"best fixed ({group.best_fixed})": group.auto_over_best_fixed}
+    ratios |= group.auto_over_compared
+    return "; ".join(f"auto ÷ {name}: {ratio}" for name, ratio in ratios.items())
 
 
 def _warnings(measured: Measurements, findings: Findings) -> Iterator[str]:
     if measured.interrupted:
-        yield "Interrupted. These figures are from the runs that had finished."
+        yield INTERRUPTED
     for found in findings.temperatures:
         where = f"At temperature {found.temp:g}, "
         if found.looping:
@@ -168,36 +168,8 @@ def _warnings(measured: Measurements, findings: Findings) -> Iterator[str]:
         if found.never_drafted:
             yield f"{where}the drafter never fired in {', '.join(found.never_drafted)}."
 
-    yield from map(_difference, findings.differences)
+    yield from map(str, findings.differences)
     differing = {difference.arm for difference in findings.differences}
     arms = findings.temperatures[0].overall.arms
     if same := [name for name in arms if name not in differing and name != OFF.name]:
         yield f"Same tokens as off in every answer: {', '.join(same)}."
-
-
-def _difference(difference: Difference) -> str:
-    promise = "is exact, yet" if difference.exact else "is not an exact arm, and"
-    return (
-        f"{difference.arm} {promise} differs from off in {difference.answers_differing} of "
-        f"{counted(difference.answers, 'answer')}. First in {difference.prompt} at temperature "
-        f"{difference.temp:g}, token {difference.position + 1}: after {difference.text_before!r}, "
-        f"off wrote {difference.off_text!r} and {difference.arm} {difference.arm_text!r}."
-    )
-
-
-def _trial_data(trial: Trial) -> dict[str, Any]:
-    job = trial.job
-    runs = {
-        arm.name: run.stats.as_dict()
-        | {"prefill_s": run.stats.prefill_s, "peak_memory_gb": run.peak_bytes / 1e9}
-        for arm, run in trial.runs.items()
-    }
-    return {
-        "prompt": job.name,
-        "kind": job.kind,
-        "temp": job.temp,
-        "max_tokens": job.max_tokens,
-        "loops": is_looping(trial) if OFF in trial.runs else None,
-        "answer": trial.runs[OFF].text if OFF in trial.runs else None,
-        "runs": runs,
-    }

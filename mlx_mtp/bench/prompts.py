@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from mlx_mtp.files import read_text
 from mlx_mtp.records import holds_records, parse_message, parse_records, with_plain_keys
 
 LONG = "long"
+# Reading a long prompt would swamp the overall figures, and copying a file would flatter them.
+APART = (LONG, "edit")
 _UNNAMED_KIND = "custom"
 _MOST_MEGABYTES = 16
 _SEPARATOR = re.compile(r"-{3,}")
@@ -28,15 +31,19 @@ class Prompt:
     document: str = ""
 
 
+@cache
+def suite() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("suite.toml").read_text("utf-8"))
+
+
 def built_in_prompts() -> list[Prompt]:
-    suite = tomllib.loads(files(__package__).joinpath("suite.toml").read_text("utf-8"))
     prompts = [
         Prompt(f"{kind} {number}", kind, _from_user(text))
-        for kind, texts in suite["short"].items()
+        for kind, texts in suite()["short"].items()
         for number, text in enumerate(texts, 1)
     ]
     introduction, document, question = (
-        suite["long"][part].strip() for part in ("introduction", "document", "question")
+        suite()["long"][part].strip() for part in ("introduction", "document", "question")
     )
     message = f"{introduction}\n\n{document}\n\n{question}"
     return [*prompts, Prompt(LONG, LONG, _from_user(message), document)]

@@ -1,7 +1,7 @@
-"""What the ladder is made of. An arm does a job in a run; a trial is one job done by every arm."""
+"""An arm does a job in a run, and a trial is one job done by every arm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlx_mtp.engine.stats import Stats
 
@@ -14,17 +14,26 @@ class Arm:
 
     name: str
     depth: int | str | None
+    drafter: str | None = None  # in place of the run's own
+    cached: bool = False
 
     @classmethod
     def fixed(cls, depth: int) -> "Arm":
         return cls(f"depth {depth}", depth)
+
+    @classmethod
+    def auto_with(cls, drafter: str) -> "Arm":
+        return cls(f"auto ({drafter})", "auto", drafter)
+
+    def with_cache(self) -> "Arm":
+        return replace(self, name=f"{self.name}, cached", cached=True)
 
     @property
     def drafts(self) -> bool:
         return bool(self.depth)
 
 
-STOCK, OFF, AUTO = Arm("stock", None), Arm("off", 0), Arm("auto", "auto")
+STOCK, OFF, AUTO = Arm("stock", None), Arm("off", 0, "none"), Arm("auto", "auto")
 
 
 @dataclass(frozen=True)

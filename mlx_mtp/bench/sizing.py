@@ -49,8 +49,7 @@ def plan_ladder(
     if whole:
         length = max_tokens or _answer_length(whole, pace, seconds)
         plan.jobs[:0] = [replace(job, max_tokens=length) for job in whole]
-    if encoder.context_length:
-        plan = _within_context(plan, encoder.context_length)
+    plan = _within_context(plan, encoder.context_length)
     plan.jobs = [replace(job, temp=temp) for job in _kinds_in_turn(plan.jobs) for temp in temps]
     return plan
 
@@ -103,8 +102,8 @@ def _plan_long(
     # The answers may take half the time, and reading the prompt the rest.
     reading = max(seconds - max_tokens * pace.decode, seconds / 2)
     limits = {"the time (raise --minutes, or use --kinds long)": int(reading / pace.prefill)}
-    if context := encoder.context_length:
-        limits["the model's context"] = max(context - max_tokens, context // 2)
+    context = encoder.context_length
+    limits["the model's context"] = max(context - max_tokens, context // 2)
     cause, limit = min(limits.items(), key=lambda item: item[1])
 
     tokens = None

@@ -67,6 +67,7 @@ def run_stock(
     filters: Mapping[str, Any],
     seed: int,
     clock: Clock = time.perf_counter,
+    kv_bits: int | None = None,
 ) -> tuple[list[int], Stats]:
     """One answer, with its times defined as our own are."""
     stats = Stats(len(job.prompt), drafter=None, kernels="mlx-lm", exact=False, seed=seed)
@@ -84,6 +85,8 @@ def run_stock(
         list(job.prompt),
         job.max_tokens,
         sampler=sampler,
+        kv_bits=kv_bits,
+        quantized_kv_start=0,
         prompt_progress_callback=on_progress,
     ):
         arrivals.append(clock() - started)

@@ -1,5 +1,6 @@
 """Models of a real shape with random 4-bit weights. They write nonsense at the real speed."""
 
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -7,37 +8,53 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5, qwen3_5_moe
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from mlx_mtp.bench import machine, stock
 from mlx_mtp.bench.shapes import SHAPES, Shape
 from mlx_mtp.checkpoints.arrays import materialize
+from mlx_mtp.checkpoints.head_files import build_head
+from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.checkpoints.trunks import build_trunk
+from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.errors import MTPError
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.models.batch import Batch
-from mlx_mtp.models.trunk import Trunk
 
 _BITS, _GROUP_SIZE = 4, 64
 
 
-def synthetic_trunk(name: str, kernels: Kernels) -> Trunk:
-    outline = stock_outline(SHAPES[name])
+def synthetic_model(name: str, kernels: Kernels, shape: Shape | None = None) -> Model:
+    """With a head of Qwen's form."""
+    shape = shape or SHAPES[name]
+    outline = stock_outline(shape)
     needed, spare = machine.bytes_to_run(stock.weight_bytes(outline)), machine.spare_bytes()
     if needed > spare:
         raise MTPError(
             f"The {name} shape needs about {needed / 1e9:.1f} GB, and this machine has "
             f"{spare / 1e9:.1f} GB to spare. Give --synthetic a smaller shape."
         )
-    trunk = build_trunk(SHAPES[name].config(), random_tensors(outline), kernels, name)
-    materialize(trunk)
+    trunk = build_trunk(shape.config(), random_tensors(outline), kernels, name)
+    drafter = MTPDrafter(trunk, build_head(trunk, random_tensors(head_outline(outline)), "shifted"))
+    materialize([trunk, drafter])
 
-    def rehearse() -> mx.array:
-        return trunk.logits(
-            trunk(mx.zeros(1, mx.uint32), Batch(kernels, [trunk.make_cache()], [1]))
-        )
+    def rehearse() -> list[mx.array]:
+        token = mx.zeros(1, mx.uint32)
+        hidden = trunk(token, Batch(kernels, [trunk.make_cache()], [1]))
+        guess = drafter.run(token, hidden, Batch(kernels, [drafter.head.make_cache()], [1]))
+        return [trunk.logits(hidden), drafter.logits(guess)]
 
     kernels.prepare(rehearse)
-    return trunk
+    return Model(f"{name} shape with random 4-bit weights", Path(), trunk, drafter)
+
+
+def blank_tokenizer() -> Any:
+    """It gives no text, and no token ends an answer."""
+    empty = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
+    return TokenizerWrapper(PreTrainedTokenizerFast(tokenizer_object=empty), eos_token_ids=[])
 
 
 def stock_outline(shape: Shape) -> Any:
@@ -53,6 +70,17 @@ def stock_outline(shape: Shape) -> Any:
     nn.quantize(model, _GROUP_SIZE, _BITS, class_predicate=quantized)
     model.eval()
     return model
+
+
+def head_outline(outline: Any) -> Any:
+    """A head's layer has the form of the trunk's last, which is one of full attention."""
+    head, layer = nn.Module(), outline.layers[-1]
+    size = layer.input_layernorm.weight.size
+    head.layers, head.fc = [layer], nn.QuantizedLinear(2 * size, size, False, _GROUP_SIZE, _BITS)
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[name] = nn.RMSNorm(size)
+    head.set_dtype(mx.bfloat16)
+    return head
 
 
 def fill_stock(outline: Any) -> None:

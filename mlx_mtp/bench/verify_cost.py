@@ -8,11 +8,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_mtp.bench import machine, stock, synthetic
+from mlx_mtp.bench import machine, round_cost, stock, synthetic
 from mlx_mtp.bench.engines import Loader
 from mlx_mtp.bench.passes import OurPasses, Passes, StockPasses
 from mlx_mtp.bench.runs import Clock
 from mlx_mtp.bench.shapes import SHAPES
+from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.engine.device import wired_memory
 from mlx_mtp.kernels.select import select_kernels
 from mlx_mtp.models.trunk import Trunk
@@ -31,9 +32,8 @@ Timings = dict[int, list[float]]
 class Subject:
     """A model to time. `open_stock` is lazy, and `fill_stock` gives its result weights."""
 
-    name: str
+    model: Model | None
     random_weights: bool
-    trunk: Trunk | None
     open_stock: Callable[[], Any]
     fill_stock: Callable[[Any], None] = lambda model: None
 
@@ -41,14 +41,13 @@ class Subject:
     def of_checkpoint(cls, load: Loader, adapter: Path | None) -> "Subject":
         model, _ = load()
         folder = model.folder
-        return cls(model.name, False, model.trunk, lambda: stock.open_stock(folder, adapter))
+        return cls(model, False, lambda: stock.open_stock(folder, adapter))
 
     @classmethod
     def of_shape(cls, name: str, kernels: str) -> "Subject":
         return cls(
-            f"{name} shape with random 4-bit weights",
+            synthetic.synthetic_model(name, select_kernels(kernels)),
             True,
-            synthetic.synthetic_trunk(name, select_kernels(kernels)),
             lambda: synthetic.stock_outline(SHAPES[name]),
             synthetic.fill_stock,
         )
@@ -61,6 +60,7 @@ class PassCosts:
     random_weights: bool
     ours: Timings = field(default_factory=dict)
     stock: Timings = field(default_factory=dict)
+    rounds: round_cost.RoundCosts | None = None
     notes: list[str] = field(default_factory=list)
     interrupted: bool = False
 
@@ -109,19 +109,22 @@ def measure_passes(
     on_progress: Callable[[str], None] = lambda activity: None,
     clock: Clock = time.perf_counter,
 ) -> PassCosts:
-    """Ctrl-C ends it early, with the passes that had finished. The subject's trunk is dropped."""
-    assert subject.trunk is not None
-    timer = PassTimer(sorted({1, *rows}), repeats, subject.trunk.vocab_size, on_progress, clock)
+    """Ctrl-C ends it early, with the passes that had finished. The subject's model is dropped."""
+    model, subject.model = subject.model, None
+    assert model is not None
+    timer = PassTimer(sorted({1, *rows}), repeats, model.trunk.vocab_size, on_progress, clock)
     costs = PassCosts(
-        model={"name": subject.name, "kernels": machine.kernels_name(subject.trunk.kernels)},
+        model={"name": model.name, "kernels": machine.kernels_name(model.trunk.kernels)},
         settings={"minutes": minutes, "rows": timer.rows, "repeats": repeats},
         random_weights=subject.random_weights,
     )
-    seconds = minutes * 60 / (2 if with_stock else 1)
+    seconds = minutes * 60 / (3 if with_stock else 2)
     try:
-        with wired_memory.raised():
-            _time_ours(subject.trunk, timer, seconds, costs)
-            subject.trunk = None
+        with wired_memory.raised(model.wire_memory):
+            deadline = clock() + 2 * seconds
+            _time_ours(model.trunk, timer, seconds, costs)
+            _time_rounds(model, timer, deadline, costs)
+            del model
             machine.release_memory()
             if with_stock:
                 _time_stock(subject, timer, seconds, costs)
@@ -143,6 +146,17 @@ def _time_ours(trunk: Trunk, timer: PassTimer, seconds: float, costs: PassCosts)
             "one token. Raise --minutes to include it."
         )
     timer.fill(costs.ours, "ours", OurPasses(trunk, timer.tokens(context)), deadline)
+
+
+def _time_rounds(model: Model, timer: PassTimer, deadline: float, costs: PassCosts) -> None:
+    token_seconds = min(costs.ours[1]) * round_cost.PASSES_A_TOKEN
+    tokens = min(round_cost.MOST_TOKENS, int((deadline - timer.clock()) / token_seconds))
+    if tokens < round_cost.FEWEST_TOKENS:
+        costs.notes.append("There was no time for whole rounds. Raise --minutes to include them.")
+        return
+    costs.rounds = round_cost.measure_rounds(
+        model, tokens, timer.repeats, deadline, timer.on_progress, timer.clock
+    )
 
 
 def _time_stock(subject: Subject, timer: PassTimer, seconds: float, costs: PassCosts) -> None:

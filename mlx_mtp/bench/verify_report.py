@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from statistics import median, quantiles
 
 from mlx_mtp.bench.document import (
+    INTERRUPTED,
+    NOTHING,
     Bar,
     Chart,
     Document,
@@ -13,9 +15,15 @@ from mlx_mtp.bench.document import (
     header_facts,
     three_digits,
 )
+from mlx_mtp.bench.round_cost import RoundCosts
+from mlx_mtp.bench.scripted import ACCEPTANCE
 from mlx_mtp.bench.verify_cost import TYPICAL_ROWS, PassCosts, Timings
 
 _HEADINGS = ("rows", "passes\ntimed", "median\nms", "spread\nms", "time ÷\none row")
+_SCRIPTED = (
+    "Scripted acceptance is set, not measured. The head runs at its real cost, and its drafts are "
+    "then replaced. If tok/round falls well short of expected, the kernels are not exact."
+)
 
 
 @dataclass(frozen=True)
@@ -35,9 +43,14 @@ def verify_report(costs: PassCosts) -> Document:
     if stock:
         tables.append(_table("Stock mlx-lm", stock, beside={}, is_baseline=True))
 
+    if costs.rounds:
+        tables += _round_tables(costs.rounds)
+
     notes = list(costs.notes)
+    if costs.rounds and costs.rounds.scripted:
+        notes.append(_SCRIPTED)
     if costs.interrupted:
-        notes.append("Interrupted. These figures are from the passes that had finished.")
+        notes.append(INTERRUPTED)
     for name, timed in (("mlx-mtp", ours), ("stock", stock)):
         if timed and (missing := [str(r) for r in costs.settings["rows"] if r not in timed]):
             notes.append(
@@ -51,6 +64,7 @@ def verify_report(costs: PassCosts) -> Document:
         "notes": notes,
         "verdict": verdict,
         "ours": [asdict(cost) for cost in ours.values()],
+        "rounds": costs.rounds and asdict(costs.rounds),
         "stock": [asdict(cost) for cost in stock.values()],
     }
     title = f"{costs.model['name']}: the cost of a pass"
@@ -85,6 +99,32 @@ def _table(
     bars = [Bar(counted(c.rows, "row"), c.over_one_row, None, is_baseline) for c in costs.values()]
     chart = Chart(f"{name}: time ÷ time of one row", bars)
     return Table(f"{name}: one whole pass, logits included", headings, rows, chart=chart)
+
+
+def _round_tables(rounds: RoundCosts) -> list[Table]:
+    def spelt(value: float | None, times: float = 1) -> str:
+        return NOTHING if value is None else three_digits(value * times)
+
+    figures = {
+        "off, tokens/s": spelt(rounds.off_tps),
+        "weights that a token reads, GB": spelt(rounds.weights_gb),
+        "a plain read of memory, GB/s": spelt(rounds.read_gb_per_s),
+        "off as a share of that read, %": spelt(rounds.share_of_read, 100),
+        "one draft step, ms": spelt(rounds.draft_step_s, 1e3),
+        "one draft step ÷ one trunk pass": spelt(rounds.draft_step_over_pass),
+    }
+    title = f"Whole rounds: {counted(rounds.trials, 'trial')} of {rounds.answer_tokens} tokens"
+    tables = [Table(title, ["figure", "value"], list(figures.items()))]
+    if rounds.scripted:
+        rows, bars = [], []
+        for each in rounds.scripted:
+            counts = (each.decode_tps, each.tokens_per_round, each.expected_tokens_per_round)
+            rows.append([str(each.depth), *map(spelt, counts), str(each.decode_speedup)])
+            bars.append(Bar(f"depth {each.depth}", **vars(each.decode_speedup)))
+        title = f"Scripted acceptance of {ACCEPTANCE} a position"
+        headings = ["depth", "decode\ntok/s", "tok/\nround", "expected", "decode\n÷ off"]
+        tables.append(Table(title, headings, rows, chart=Chart(f"{title}: speed ÷ off", bars)))
+    return tables
 
 
 def _verdict(ours: dict[int, RowCost], stock: dict[int, RowCost]) -> str:

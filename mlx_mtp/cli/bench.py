@@ -2,27 +2,42 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from mlx_mtp.bench.shapes import SHAPES
 from mlx_mtp.cli import options
 from mlx_mtp.cli.terminal import say
-from mlx_mtp.engine.depth import MAX_DEPTH, parse_max_depth
+from mlx_mtp.engine.depth import MAX_DEPTH, check_drafter
 from mlx_mtp.errors import MTPError
 from mlx_mtp.files import user_path
 
 if TYPE_CHECKING:
-    from mlx_mtp.bench.outputs import Outputs
+    from mlx_mtp.bench.document import Document
+    from mlx_mtp.bench.engines import Engines
+    from mlx_mtp.bench.setup import Settings
 
 T = TypeVar("T")
 
 _MOST_MINUTES = 24 * 60
-_LADDER_FLAGS = (
-    *("depths", "max_depth", "max_tokens", "temps", "seed", "prompts", "kinds"),
-    *("chat_template_config", "head", "head_norms"),
+_TURNS, _TURN_TOKENS = 10, 400
+_LENGTHS = (512, 2048, 4096, 8192)
+_ANSWER_FLAGS = (
+    *("depths", "max_depth", "max_tokens", "temps", "seed", "chat_template_config"),
+    *("kv_bits", "drafter", "draft_model", "max_context"),
 )
+_CHECKPOINT_FLAGS = (
+    *("model", "revision", "adapter_path", "head", "head_norms"),
+    *("ignore_memory_limit", "no_wire_memory"),
+)
+# The flags that each benchmark reads, beside those that all do.
+_FLAGS = {
+    "the ladder": (*_ANSWER_FLAGS, "prompts", "kinds", "compare", "repeats", "no_stock"),
+    "--agent": (*_ANSWER_FLAGS, "turns", "turn_tokens"),
+    "--context-sweep": (*_ANSWER_FLAGS, "lengths"),
+    "--verify-cost": ("rows", "synthetic", "repeats", "no_stock"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +56,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-stock", action="store_true", help="leave out stock mlx-lm")
 
-    add = parser.add_argument_group("the ladder").add_argument
+    add = parser.add_mutually_exclusive_group().add_argument
+    for flag, meaning in (
+        ("--agent", "time the turns of a growing chat, with a prefix cache and cold"),
+        ("--context-sweep", "time decoding and reading at several lengths of context"),
+        ("--verify-cost", "time one pass by its rows, and the parts of a round"),
+    ):
+        add(flag, dest="benchmark", action="store_const", const=flag, help=meaning)
+    parser.set_defaults(benchmark="the ladder")
+
+    add = parser.add_argument_group("answers").add_argument
     add(
         "--depths",
         type=_list_of(_number(int, 0, MAX_DEPTH)),
@@ -62,23 +86,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="temperatures, such as 0,0.7 (default: 0)",
     )
     add("--seed", type=_number(int, 0, 2**64 - 1), help="the seed of every answer (default: 0)")
-    add("--prompts", type=Path, metavar="FILE", help="text or JSONL (default: a built-in suite)")
-    add(
-        "--kinds",
-        type=_list_of(str.lower),
-        metavar="LIST",
-        help="only these kinds of prompt; the suite has code, prose, structured, editing and long",
-    )
     add(
         "--chat-template-config",
         type=options.json_object,
         metavar="JSON",
         help="options for the template (default: thinking off)",
     )
-    options.add_max_depth_argument(parser)
+    options.add_engine_arguments(parser, with_depth=False)
+
+    add = parser.add_argument_group("the ladder").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="text or JSONL (default: a built-in suite)")
+    add(
+        "--kinds",
+        type=_list_of(str.lower),
+        metavar="LIST",
+        help="only these kinds of prompt: code, prose, structured, rewrite, edit or long",
+    )
+    add(
+        "--compare",
+        type=_list_of(_one_of(("mtp", "model", "ngram"))),
+        metavar="LIST",
+        help="also run auto with each of these in place of --drafter, such as mtp,ngram",
+    )
+
+    add = parser.add_argument_group("a growing chat").add_argument
+    add(
+        "--turns",
+        type=_number(int, 1, 1000),
+        default=_TURNS,
+        metavar="N",
+        help="of --agent (default: %(default)s)",
+    )
+    add(
+        "--turn-tokens",
+        type=_number(int, 128, 100_000),
+        default=_TURN_TOKENS,
+        metavar="N",
+        help="how much each turn of --agent adds, its answer included (default: %(default)s)",
+    )
+    add(
+        "--lengths",
+        type=_list_of(_number(int, 128, 1_000_000)),
+        default=_LENGTHS,
+        metavar="LIST",
+        help=f"of --context-sweep's prompts, in tokens (default: {','.join(map(str, _LENGTHS))})",
+    )
 
     add = parser.add_argument_group("the cost of a pass").add_argument
-    add("--verify-cost", action="store_true", help="time one pass by rows, instead of the ladder")
     add(
         "--rows",
         type=_list_of(_number(int, 1, MAX_DEPTH + 1)),
@@ -87,7 +141,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--synthetic",
-        type=_shape_name,
+        type=_one_of(SHAPES),
         metavar="NAME",
         help=f"use random weights of this shape, with no download: {', '.join(SHAPES)}",
     )
@@ -101,86 +155,118 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _refuse_idle_flags(args)
-    parse_max_depth(args.max_depth, "auto")
+    options.check_engine_arguments(_loading(args))
+    check_drafter(args.drafter, args.draft_model is not None, None)
+    if "model" in (args.compare or ()):
+        check_drafter("model", args.draft_model is not None, None)
     from mlx_mtp.bench.outputs import Outputs
 
-    prompts = args.prompts and user_path(args.prompts)
-    adapter = args.adapter_path and user_path(args.adapter_path)
     targets = {"--json": args.json, "--markdown": args.markdown, "--plot": args.plot}
-    outputs = Outputs(targets, prompts)
-    if args.verify_cost:
-        return _run_verify_cost(args, adapter, outputs)
-    return _run_ladder(args, prompts, adapter, outputs)
+    outputs = Outputs(targets, args.prompts and user_path(args.prompts))
+    measure = {"the ladder": _run_ladder, "--verify-cost": _run_verify_cost}
+    report = measure.get(args.benchmark, _run_growth)(args)
+    if report is not None:
+        outputs.write(report)
+    if report is None or report.data["interrupted"]:
+        raise KeyboardInterrupt
+    return 1 if report.data.get("failed") else 0
 
 
-def _run_ladder(
-    args: argparse.Namespace, prompts_file: Path | None, adapter: Path | None, outputs: "Outputs"
-) -> int:
+def _run_ladder(args: argparse.Namespace) -> "Document | None":
     from mlx_mtp.bench.prompts import built_in_prompts, of_kinds, read_prompts
 
-    prompts = built_in_prompts() if prompts_file is None else read_prompts(prompts_file)
+    prompts = read_prompts(user_path(args.prompts)) if args.prompts else built_in_prompts()
     if args.kinds:
         prompts = of_kinds(prompts, args.kinds)
 
-    from mlx_mtp.bench.engines import Engines
     from mlx_mtp.bench.findings import find
-    from mlx_mtp.bench.ladder import Ladder, Settings
+    from mlx_mtp.bench.ladder import Ladder
     from mlx_mtp.bench.ladder_report import ladder_report
     from mlx_mtp.bench.progress import progress
 
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    settings = Settings(**{name: given[name] for name in vars(Settings()) if name in given})
-    engines = Engines(lambda: options.load_from(args), settings.seed, args.max_depth, adapter)
+    engines, settings = _load(args)
     with progress(args.minutes) as on_progress:
         measured = Ladder(engines, prompts, settings, on_progress).measure()
-    sources = ("prompts", "kinds", "revision", "head", "adapter_path")
-    measured.settings |= {name: _as_text(getattr(args, name)) for name in sources}
-
+    measured.settings |= _sources(args)
     findings = find(measured, engines.tokenizer.decode)
-    if findings is not None:
-        outputs.write(ladder_report(measured, findings))
-    if findings is None or measured.interrupted:
-        raise KeyboardInterrupt
-    return 1 if findings.failed else 0
+    return findings and ladder_report(measured, findings)
 
 
-def _run_verify_cost(args: argparse.Namespace, adapter: Path | None, outputs: "Outputs") -> int:
+def _run_growth(args: argparse.Namespace) -> "Document | None":
+    from mlx_mtp.bench.growth import AGENT, CONTEXT, measure_growth
+    from mlx_mtp.bench.growth_report import growth_report
+    from mlx_mtp.bench.progress import progress
+
+    scenario, lengths = CONTEXT, args.lengths
+    if args.benchmark == "--agent":
+        scenario, lengths = AGENT, [args.turn_tokens * (turn + 1) for turn in range(args.turns)]
+    engines, settings = _load(args)
+    with progress(args.minutes) as on_progress:
+        growth = measure_growth(engines, scenario, lengths, settings, on_progress)
+    growth.settings |= _sources(args)
+    return growth_report(growth, engines.tokenizer.decode) if growth.steps else None
+
+
+def _run_verify_cost(args: argparse.Namespace) -> "Document | None":
     from mlx_mtp.bench.progress import progress
     from mlx_mtp.bench.verify_cost import DEFAULT_REPEATS, DEFAULT_ROWS, Subject, measure_passes
     from mlx_mtp.bench.verify_report import verify_report
 
     if args.synthetic is None:
-        subject = Subject.of_checkpoint(lambda: options.load_from(args, find_head=False), adapter)
+        adapter = args.adapter_path and user_path(args.adapter_path)
+        subject = Subject.of_checkpoint(lambda: options.load_from(args), adapter)
     else:
         say(f"Making random weights of the {args.synthetic} shape.")
         subject = Subject.of_shape(args.synthetic, args.kernels)
     rows, repeats = args.rows or DEFAULT_ROWS, args.repeats or DEFAULT_REPEATS
     with progress(args.minutes) as on_progress:
         costs = measure_passes(subject, rows, repeats, args.minutes, not args.no_stock, on_progress)
-    if costs.ours:
-        outputs.write(verify_report(costs))
-    if costs.interrupted:
-        raise KeyboardInterrupt
-    return 0
+    return verify_report(costs) if costs.ours else None
+
+
+def _load(args: argparse.Namespace) -> tuple["Engines", "Settings"]:
+    from mlx_mtp.bench.engines import Engines
+    from mlx_mtp.bench.setup import Settings
+
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    settings = Settings(**{name: given[name] for name in vars(Settings()) if name in given})
+    adapter, engine = (
+        args.adapter_path and user_path(args.adapter_path),
+        options.engine_options(args),
+    )
+    return Engines(
+        lambda: options.load_from(_loading(args)), settings.seed, engine, adapter
+    ), settings
+
+
+def _loading(args: argparse.Namespace) -> argparse.Namespace:
+    """The head is loaded if any arm needs it."""
+    for_head = {"drafter": "mtp", "draft_model": None} if "mtp" in (args.compare or ()) else {}
+    return argparse.Namespace(**vars(args) | for_head)
+
+
+def _sources(args: argparse.Namespace) -> dict[str, object]:
+    names = ("kinds", "revision", "head", "adapter_path")
+    return {"prompts": args.prompts and str(args.prompts), **{n: getattr(args, n) for n in names}}
 
 
 def _refuse_idle_flags(args: argparse.Namespace) -> None:
-    def refuse(names: tuple[str, ...], reason: str) -> None:
-        for name in names:
-            if getattr(args, name) != args.command_parser.get_default(name):
-                raise MTPError(f"--{name.replace('_', '-')} {reason}")
+    def refuse(name: str, reason: str) -> None:
+        if getattr(args, name) != args.command_parser.get_default(name):
+            raise MTPError(f"--{name.replace('_', '-')} {reason}")
 
-    if not args.verify_cost:
-        refuse(("synthetic", "rows"), "is for timing single passes. Add --verify-cost.")
-        return
-    refuse(_LADDER_FLAGS, "is for the ladder, which --verify-cost replaces. Leave one of them out.")
+    for benchmark, names in _FLAGS.items():
+        cure = "Leave it out" if benchmark == "the ladder" else f"Add {benchmark}, or leave it out"
+        for name in (name for name in names if name not in _FLAGS[args.benchmark]):
+            refuse(name, f"is for {benchmark}, not {args.benchmark}. {cure}.")
     if args.synthetic is not None:
-        reason = "is for a real checkpoint, which --synthetic replaces. Leave one of them out."
-        refuse(("model", "revision", "adapter_path"), reason)
-
-
-def _as_text(value: object) -> object:
-    return str(value) if isinstance(value, Path) else value
+        for name in _CHECKPOINT_FLAGS:
+            refuse(name, "is for a real checkpoint, which --synthetic replaces. Leave one out.")
+    if args.benchmark != "the ladder":
+        if max(len(args.depths or ()), len(args.temps or ())) > 1 or args.depths == [0]:
+            raise MTPError(f"{args.benchmark} takes one temperature, and one depth above 0.")
+        if args.depths:
+            refuse("max_depth", "is for auto, which --depths replaces here. Leave one out.")
 
 
 def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
@@ -216,8 +302,13 @@ def _list_of(parse_item: Callable[[str], T]) -> Callable[[str], list[T]]:
     return parse
 
 
-def _shape_name(text: str) -> str:
-    for name in SHAPES:
-        if name == text.lower() or name.endswith(f"-{text.lower()}"):
-            return name
-    raise argparse.ArgumentTypeError(f"needs one of {', '.join(SHAPES)}, not {text!r}")
+def _one_of(names: Collection[str]) -> Callable[[str], str]:
+    """A name, or what follows a dash in it."""
+
+    def parse(text: str) -> str:
+        for name in names:
+            if f"-{name}".endswith(f"-{text.lower()}"):
+                return name
+        raise argparse.ArgumentTypeError(f"needs one of {', '.join(names)}, not {text!r}")
+
+    return parse

@@ -2,12 +2,14 @@
 
 import math
 import random
+from os.path import commonprefix
 
 from mlx_mtp.bench.findings import find
-from mlx_mtp.bench.ladder import Ladder, Settings
+from mlx_mtp.bench.ladder import Ladder
 from mlx_mtp.bench.ladder_report import ladder_report
 from mlx_mtp.bench.prompts import built_in_prompts
 from mlx_mtp.bench.runs import STOCK, Run
+from mlx_mtp.bench.setup import Settings
 from mlx_mtp.engine.stats import Stats
 
 SPEEDUPS = {"off": 1, "depth 1": 1.3, "depth 2": 1.5, "depth 3": 1.2, "auto": 1.44}
@@ -19,7 +21,7 @@ class RoughTokenizer:
     has_chat_template, chat_template = True, ""
 
     def apply_chat_template(self, messages, **_):
-        return " " * 100 + messages[-1]["content"]
+        return " " * 100 + "".join(message["content"] for message in messages)
 
     def encode(self, text, **_):
         return [ord(char) for char in text[::4]]
@@ -37,7 +39,7 @@ class SimulatedEngines:
         self.model, self.tokenizer = model, RoughTokenizer()
         self.ours, self.stock, self.speedups, self.noise = ours, stock, speedups, noise
         self.change = change or (lambda arm, job, run: run)
-        self.filters, self.both_fit = {}, True
+        self.filters, self.both_fit, self.prompts = {}, True, {}
         self.now, self.log, self.random = 0.0, [], random.Random(0)
 
     def load_stock(self, seconds, clock):
@@ -46,9 +48,13 @@ class SimulatedEngines:
     def run(self, arm, job):
         prefill_tps, decode_tps = self.stock if arm == STOCK else self.ours
         decode_tps *= self.speedups.get(arm.name, 1) * math.exp(self.random.gauss(0, self.noise))
-        prefill_s = (len(job.prompt) - 1) / prefill_tps * (1.1 if arm.drafts else 1)
+        known = self.prompts.get(arm, ()) if arm.cached else ()
+        cached, self.prompts[arm] = len(commonprefix([known, job.prompt[:-2]])), job.prompt
+        prefill_s = (len(job.prompt) - 1 - cached) / prefill_tps * (1.1 if arm.drafts else 1)
         length = job.max_tokens
-        stats = Stats(len(job.prompt), None, "cpu", exact=arm != STOCK, seed=0)
+        stats = Stats(
+            len(job.prompt), None, "cpu", exact=arm != STOCK, seed=0, cached_tokens=cached
+        )
         stats.generated_tokens = stats.rounds = length
         if arm.drafts:
             stats.drafted_by_position, stats.accepted_by_position = (10,), (5,)

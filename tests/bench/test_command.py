@@ -78,7 +78,7 @@ def test_one_run_writes_every_output(capsys, dense_folder, prompts, tmp_path):
 
 def test_a_head_that_keeps_two_of_three_drafts_is_reported_so(bench, dense, prompts, monkeypatch):
     """Rapid-MLX issue 2421: speculation was said to be on, yet its counts read 0."""
-    prompt = PromptEncoder(dense[1], None, {}).encode(read_prompts(prompts)[0])
+    prompt = PromptEncoder(dense[1], 10**6, {}).encode(read_prompts(prompts)[0])
     answer = scripted.tokens_of(scripted.run(*dense, prompt, 60, depth=0))
     model = scripted.with_script(dense[0], prompt, answer, accept_lengths=(2,))
     # The answer ends with a whole round, so that no round is cut short.
@@ -126,12 +126,34 @@ def test_ctrl_c_prints_and_saves_the_arms_that_finished(bench, through_api, tmp_
     assert json.loads((tmp_path / "out.json").read_text())["interrupted"]
 
 
-def test_with_no_head_only_off_and_stock_run(bench, dense):
+def test_with_no_head_auto_looks_up_and_no_depth_is_fixed(bench, dense):
     headless = replace(dense[0], drafter=None)
     data = json.loads(bench("--json", "--kinds", "a", model=headless).out)
-    assert list(data["temperatures"][0]["overall"]["arms"]) == ["stock", "off"]
+    assert list(data["temperatures"][0]["overall"]["arms"]) == ["stock", "off", "auto"]
     assert "No MTP head" in data["notes"][0]
-    assert_clean_error(bench("--depths", 2, model=headless), "need an MTP head")
+    assert_clean_error(bench("--depths", 2, model=headless), "needs an MTP head")
+    assert_clean_error(bench("--drafter", "none", "--max-depth", 2), "Nothing drafts")
+
+
+def test_each_arm_gets_its_own_drafter_and_all_the_same_kv_bits(
+    bench, dense_folder, through_api, monkeypatch
+):
+    seen, of_stock, real = [], [], stock.stream_generate
+    through_api(lambda options, _: seen.append(options))
+    monkeypatch.setattr(
+        stock, "stream_generate", lambda *a, **k: of_stock.append(k["kv_bits"]) or real(*a, **k)
+    )
+    flags = ("--draft-model", dense_folder, "--compare", "mtp,ngram", "--kv-bits", 8)
+    result = bench(*flags, "--depths", 0, "--kinds", "a")
+
+    assert result.status == 0 and "auto ÷ auto (mtp): " in result.out
+    assert {(o["depth"], o["drafter"], bool(o["draft_model"])) for o in seen} == {
+        (0, "none", False),
+        ("auto", "auto", True),
+        ("auto", "mtp", False),
+        ("auto", "ngram", False),
+    }
+    assert {*of_stock, *(options["kv_bits"] for options in seen)} == {8}
 
 
 def test_a_checkpoint_that_stock_cannot_load_leaves_stock_out(bench, dense, tmp_path):
@@ -157,7 +179,7 @@ def test_a_prompt_too_long_for_the_model_is_named(bench, prompts):
     ("flags", "cause"),
     [
         ("--prompts missing.txt", "Cannot read missing.txt"),
-        ("--kinds poetry", "from: code, prose, structured, editing, long"),
+        ("--kinds poetry", "from: code, prose, structured, rewrite, edit, long"),
         ("--depths 1,16", "from 0 to 15, not '16'"),
         ("--depths 5-1", "not '5-1'"),
         ("--max-depth 99", "from 0 to 15"),
@@ -173,8 +195,15 @@ def test_a_prompt_too_long_for_the_model_is_named(bench, prompts):
         ("--plot a.png", "ends in .svg"),
         ("--plot -", "ends in .svg"),
         ("--synthetic 4b", "Add --verify-cost"),
+        ("--turns 3", "Add --agent"),
+        ("--agent --lengths 512", "Add --context-sweep"),
+        ("--agent --context-sweep", "not allowed with"),
+        ("--agent --kinds code", "--kinds is for the ladder"),
+        ("--context-sweep --temps 0,1", "takes one temperature"),
+        ("--verify-cost --kv-bits 8", "--kv-bits is for the ladder"),
+        ("--compare model", "needs a draft model"),
         ("--rows 4", "Add --verify-cost"),
-        ("--verify-cost --seed 0", "--seed is for the ladder"),
+        ("--verify-cost --seed 0", "--seed is for the ladder, not --verify-cost"),
         ("--verify-cost --synthetic 5b", "needs one of"),
         ("--verify-cost --synthetic 4b --model m", "--model is for a real checkpoint"),
     ],

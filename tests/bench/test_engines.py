@@ -75,7 +75,7 @@ def test_stock_is_not_charged_for_the_pass_that_it_runs_ahead(monkeypatch):
     """Reading the prompt takes 5 s and a pass 1 s, and each token waits for the next one's pass."""
     clock = SimpleNamespace(now=0.0)
 
-    def generate(model, tokenizer, prompt, max_tokens, sampler, prompt_progress_callback):
+    def generate(model, tokenizer, prompt, max_tokens, prompt_progress_callback, **_):
         clock.now += 5
         prompt_progress_callback(len(prompt) - 1, len(prompt))
         clock.now += 2

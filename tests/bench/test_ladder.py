@@ -47,9 +47,9 @@ def test_the_default_takes_about_five_minutes(engines, machine):
 def test_a_large_model_still_covers_every_kind_and_says_what_it_cut(engines):
     measured = engines(**MACHINES["large model"]).measure()
     kinds = {trial.job.kind for trial in measured.trials}
-    assert kinds == {"code", "prose", "structured", "editing", "long"}
+    assert kinds == {"code", "prose", "structured", "rewrite", "edit", "long"}
     assert "long prompt was cut to" in measured.notes[0]
-    assert "of the 21 prompts" in measured.notes[1]
+    assert "of the 25 prompts" in measured.notes[1]
 
 
 def test_the_long_prompt_has_about_2000_tokens_unless_the_context_is_short(engines):

@@ -22,7 +22,10 @@ def read(tmp_path):
 def test_the_suite_has_several_prompts_of_each_short_kind():
     kinds = Counter(prompt.kind for prompt in built_in_prompts())
     assert kinds.pop("long") == 1
-    assert set(kinds) == {"code", "prose", "structured", "editing"} and min(kinds.values()) >= 4
+    assert (
+        set(kinds) == {"code", "prose", "structured", "rewrite", "edit"}
+        and min(kinds.values()) >= 4
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -71,7 +74,7 @@ def test_a_bad_file_is_named_with_its_line(read, content, cause):
 
 def test_a_cut_prompt_keeps_its_question_and_does_not_think(dense):
     tokenizer = dense[1]
-    tokens = PromptEncoder(tokenizer, None, {}).encode_cut(built_in_prompts()[-1], 500)
+    tokens = PromptEncoder(tokenizer, 10**6, {}).encode_cut(built_in_prompts()[-1], 500)
     assert 480 < len(tokens) <= 500
     ending = "missed the meeting.<|im_end|>\n<|im_start|>assistant\n<think></think>"
     assert tokenizer.decode(list(tokens)).endswith(ending)

@@ -1,16 +1,19 @@
 import json
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
 
-from mlx_mtp.bench import machine, stock, synthetic
+from mlx_mtp.bench import machine, round_cost, stock, synthetic
 from mlx_mtp.bench.passes import OurPasses, StockPasses
+from mlx_mtp.bench.scripted import ScriptedHead
 from mlx_mtp.bench.shapes import SHAPES, Shape
 from mlx_mtp.bench.verify_cost import PassCosts, PassTimer, Subject, measure_passes
 from mlx_mtp.bench.verify_report import verify_report
 from mlx_mtp.kernels.select import select_kernels
+from tests import scripted
 from tests.cli.running import assert_clean_error, run_command
 
 SMALL = Shape(64, 4, 1, 1, 16, 64, num_experts=8, num_experts_per_tok=2, vocab_size=256)
@@ -19,6 +22,12 @@ SMALL = Shape(64, 4, 1, 1, 16, 64, num_experts=8, num_experts_per_tok=2, vocab_s
 @pytest.fixture
 def small_shape(monkeypatch):
     monkeypatch.setitem(SHAPES, "qwen3.5-small", SMALL)
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    for name, value in {"MOST_TOKENS": 16, "_DEPTHS": (2,), "_READ_BYTES": 2**20}.items():
+        monkeypatch.setattr(round_cost, name, value)
 
 
 def timer_on(clock, rows=(1, 2, 4), repeats=3):
@@ -90,7 +99,7 @@ def test_every_pass_follows_the_same_context(dense):
 
 
 def test_ours_and_stock_get_random_weights_that_keep_logits_ordinary(small_shape):
-    trunk = synthetic.synthetic_trunk("qwen3.5-small", select_kernels("reference"))
+    trunk = synthetic.synthetic_model("qwen3.5-small", select_kernels("reference")).trunk
     outline = synthetic.stock_outline(SMALL)
     synthetic.fill_stock(outline)
     context, tokens = mx.array([7], mx.uint32), mx.array([1, 2], mx.uint32)
@@ -120,6 +129,25 @@ def test_a_shape_that_does_not_fit_is_refused_before_it_is_built(capsys, monkeyp
     assert mx.get_peak_memory() < mx.get_active_memory() + 10**7
 
 
+def test_scripted_drafts_are_kept_at_their_rate_and_the_real_head_runs(dense):
+    head, prompt = ScriptedHead(dense[0].drafter), list(range(40, 50))
+    model, tokenizer = replace(dense[0], drafter=head), synthetic.blank_tokenizer()
+    answer = scripted.tokens_of(scripted.run(model, tokenizer, prompt, 150, depth=0))
+    head.text = [*prompt, *answer]
+    responses = scripted.run(model, tokenizer, prompt, 150, depth=3)
+    assert scripted.tokens_of(responses) == answer
+    assert responses[-1].stats.acceptance_by_position == pytest.approx([0.8, 0.64, 0.51], abs=0.04)
+
+    # A draft that nothing waited for would never be computed.
+    real = [mx.arange(5_000_000, dtype=mx.uint32)[:1] + 0]
+    head.real = SimpleNamespace(draft=lambda requests: [real], start=lambda cache, tokens: None)
+    head.start(None, prompt)
+    machine.release_memory()
+    mx.reset_peak_memory()
+    mx.eval(head.draft([]))
+    assert mx.get_peak_memory() > mx.get_active_memory() + 10**7
+
+
 def test_the_command_labels_random_weights(capsys, small_shape, monkeypatch):
     def too_slow(*_):
         raise stock.StockLeftOut("it is slow")
@@ -129,6 +157,7 @@ def test_the_command_labels_random_weights(capsys, small_shape, monkeypatch):
     result = run_command(capsys, "bench", *flags)
     assert result.status == 0 and "random 4-bit weights" in result.out
     assert "Stock mlx-lm was left out: it is slow." in result.out
+    assert "Scripted acceptance of 0.8 a position" in result.out
 
 
 def test_the_command_times_a_checkpoint_beside_stock(capsys, dense_folder):
@@ -137,3 +166,10 @@ def test_the_command_times_a_checkpoint_beside_stock(capsys, dense_folder):
     assert (data["benchmark"], data["random_weights"]) == ("verify-cost", False)
     for side in ("ours", "stock"):
         assert [(c["rows"], len(c["seconds"])) for c in data[side]] == [(1, 2), (2, 2), (3, 2)]
+    rounds = data["rounds"]
+    assert rounds["draft_step_over_pass"] == pytest.approx(
+        rounds["draft_step_s"] * rounds["off_tps"]
+    )
+    assert [each["expected_tokens_per_round"] for each in rounds["scripted"]] == [
+        pytest.approx(2.44)
+    ]

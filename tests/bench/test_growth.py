@@ -1,0 +1,107 @@
+"""`--agent` and `--context-sweep`: on a tiny hybrid model, and against a simulated clock."""
+
+import copy
+import json
+from dataclasses import replace
+
+import pytest
+
+from mlx_mtp.bench.growth import AGENT, CONTEXT, measure_growth
+from mlx_mtp.bench.growth_report import growth_report
+from mlx_mtp.bench.setup import Settings
+from mlx_mtp.cli import options
+from tests.bench.simulated import SimulatedEngines
+from tests.cli.running import run_command
+
+TURNS = [400 * turn for turn in range(1, 11)]
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch, dense):
+    monkeypatch.setattr(options, "load_from", lambda args: dense)
+    return lambda *flags: run_command(capsys, "bench", "-m", 6, "--minutes", 600, *flags)
+
+
+@pytest.fixture
+def simulate(dense):
+    def simulate(scenario=AGENT, lengths=TURNS, context=8192, minutes=5, **engine):
+        trunk = copy.copy(dense[0].trunk)
+        trunk.context_length = context
+        engines = SimulatedEngines(replace(dense[0], trunk=trunk), **engine)
+        settings = Settings(minutes=minutes)
+        growth = measure_growth(engines, scenario, lengths, settings, clock=lambda: engines.now)
+        return growth_report(growth, engines.tokenizer.decode), engines
+
+    return simulate
+
+
+def test_an_agents_turns_read_only_what_is_new(bench, tmp_path):
+    flags = ("--turns", 3, "--turn-tokens", 200, "--depths", 2, "--markdown", tmp_path / "a.md")
+    result = bench("--agent", "--json", *flags)
+    data = json.loads(result.out)
+    assert result.status == 0 and data["notes"][-1] == "Every arm wrote the same tokens."
+    before = 0
+    for row in data["rows"]:
+        assert 200 * row["step"] - 90 < row["prompt_tokens"] <= 200 * row["step"]
+        cached = {name: arm["cached_tokens"] for name, arm in row["arms"].items()}
+        assert cached["off"] == cached["depth 2"] == 0
+        assert before - 40 < cached["off, cached"] == cached["depth 2, cached"] <= before + 6
+        before = row["prompt_tokens"]
+    assert "### Seconds to the first token" in (tmp_path / "a.md").read_text()
+
+
+def test_a_sweep_asks_the_same_questions_at_each_length(bench, tmp_path):
+    flags = ("--lengths", "500,250", "--kv-bits", 8, "--json", tmp_path / "a.json")
+    result = bench("--context-sweep", *flags)
+    data = json.loads((tmp_path / "a.json").read_text())
+    assert result.status == 0 and data["settings"]["kv_bits"] == 8 and "peak GB" in result.out
+    names = [trial["prompt"].split(" at ") for trial in data["trials"]]
+    assert [name for name, _ in names] == ["code 1", "code 2", "prose 1", "prose 2"] * 2
+    short, long = data["rows"]
+    assert 150 < short["prompt_tokens"] <= 250 and 400 < long["prompt_tokens"] <= 500
+    assert short["arms"]["off"]["peak_memory_gb"] < long["arms"]["off"]["peak_memory_gb"]
+
+
+def test_the_default_is_ten_turns_of_4000_tokens_in_all(simulate):
+    report, _ = simulate()
+    last = report.data["rows"][-1]
+    cold, cached = (last["arms"][name] for name in ("auto", "auto, cached"))
+    assert last["step"] == 10 and 3950 < last["prompt_tokens"] <= 4000
+    assert f"starts {cold['ttft_s'] / cached['ttft_s']:.1f} times sooner" in report.verdict
+    assert 9 < last["sooner"] < 13 and all(row["sooner"] for row in report.data["rows"])
+
+
+@pytest.mark.parametrize(("prefill", "turns"), [(120, range(10, 11)), (30, range(3, 7))])
+def test_a_slow_model_keeps_to_the_time_and_runs_its_last_turn_cold(simulate, prefill, turns):
+    report, engines = simulate(ours=(prefill, 14))
+    rows = report.data["rows"]
+    assert len(rows) in turns and rows[-1]["sooner"] and engines.now < 320
+    assert "Raise --minutes" in report.notes[0]
+
+
+def test_lengths_past_the_context_are_cut_openly(simulate):
+    report, _ = simulate(CONTEXT, [512, 4096, 8192], context=2000)
+    assert [round(row["prompt_tokens"], -2) for row in report.data["rows"]] == [500, 1900]
+    assert "limited to 1,952 tokens" in report.notes[0]
+
+
+@pytest.mark.parametrize("arms", [["auto"], ["auto, cached"], ["off, cached", "auto, cached"]])
+def test_other_tokens_fail_the_run(simulate, arms):
+    def differing(arm, job, run):
+        is_hit = arm.name in arms and job.name == "turn 2"
+        return replace(run, tokens=(777, *run.tokens[1:])) if is_hit else run
+
+    report, engines = simulate(lengths=TURNS[:2], change=differing)
+    # Where a prompt's bits depend on its chunks, the cache may change tokens.
+    is_promised = len(arms) == 1 or engines.model.trunk.kernels.for_prompts.exact
+    assert report.data["failed"] == report.verdict.startswith(f"FAILED: {arms[0]} ") == is_promised
+
+
+def test_ctrl_c_keeps_the_turns_that_finished(simulate):
+    def interrupting(arm, job, run):
+        if job.name == "turn 3":
+            raise KeyboardInterrupt
+        return run
+
+    report, _ = simulate(change=interrupting)
+    assert report.data["interrupted"] and report.verdict.startswith("turn 2, ")
