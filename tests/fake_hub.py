@@ -4,9 +4,11 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
+
+from huggingface_hub import constants
 
 COMMIT = "a" * 40
 
@@ -24,14 +26,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit = revision if revision and len(revision) == 40 else COMMIT
         if action == "resolve":
-            content = (folder / name).read_bytes()
-            return self._reply(200, content, {"ETag": _hash(content), "X-Repo-Commit": commit})
+            return self._file(folder / name, commit)
         listing = [
             {
                 "type": "file",
                 "path": str(p.relative_to(folder)),
                 "size": p.stat().st_size,
-                "oid": _hash(p.read_bytes()),
+                "oid": _hash(p),
             }
             for p in folder.rglob("*.*")
         ]
@@ -40,6 +41,16 @@ class _Handler(BaseHTTPRequestHandler):
         )
 
     do_HEAD = do_GET
+
+    def _file(self, path, commit):
+        span = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
+        is_ranged = span and self.server.serves_ranges
+        with path.open("rb") as file:
+            content = file.read(int(span[1]) + 1 if is_ranged else -1)
+        self.server.bytes_served += len(content) * (self.command == "GET")
+        headers = {"ETag": _hash(path), "X-Repo-Commit": commit}
+        with suppress(ConnectionError):  # a client that has read enough hangs up
+            self._reply(206 if is_ranged else 200, content, headers)
 
     def _reply(self, status, body, headers=None):
         self.send_response(status)
@@ -53,14 +64,17 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _hash(content):
-    return hashlib.sha1(content).hexdigest()
+def _hash(path):
+    """Of the start of a very large file, which is mostly a hole."""
+    with path.open("rb") as file:
+        return hashlib.sha1(file.read(2**24)).hexdigest()
 
 
 @contextmanager
 def serve(repos):
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.repos, server.requests = repos, []
+    server.serves_ranges, server.bytes_served = True, 0
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(
         target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True
@@ -70,3 +84,15 @@ def serve(repos):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@contextmanager
+def as_the_hub(repos, monkeypatch, cache):
+    """Serve `repos`, with the hub's client pointed at them and at an empty cache."""
+    with serve(repos) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield server

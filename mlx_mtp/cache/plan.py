@@ -173,15 +173,15 @@ class MemoryPlan:
         kv = sum(cache.growing(length) + head_cache.growing(length) for length in lengths)
         state = sum(map(cache.untrimmable, lengths))
 
-        copied = cache.growing(longest) + head_cache.growing(longest) + cache.untrimmable(longest)
+        copied = cache.growing(longest) + head_cache.growing(longest)
+        copied += cache.untrimmable(longest) - cache.state
         if kv_bits and prefill.unpacks_kv:
             copied += plain.growing(longest)
         per_row = prefill.per_row + cache.per_window_token + prefill.per_score * longest
-        reading = rows * per_row + int(copied * prefill.share_in_flight)
-        # A round keeps the recurrent state from before it, to undo rejected drafts.
-        writing = len(lengths) * cache.state + int(copied * prefill.share_in_flight)
-        snapshots = self.most_snapshots * state
-        return Needs(self.weights, self.head, kv, state, snapshots, max(reading, writing))
+        # A pass keeps the recurrent state from before it, to undo rejected drafts.
+        earlier_state = len(lengths) * cache.state
+        scratch = rows * per_row + int(copied * prefill.share_in_flight) + earlier_state
+        return Needs(self.weights, self.head, kv, state, self.most_snapshots * state, scratch)
 
 
 def size_text(size: float) -> str:

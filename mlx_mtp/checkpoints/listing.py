@@ -1,41 +1,52 @@
 """The models to offer a user: those in the hub's cache, and those that we recommend."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import mlx.core as mx
 from huggingface_hub import constants
 
 from mlx_mtp.checkpoints import hub
-from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, SMALL_MODEL, SMALL_MODEL_GB, companion_head
+from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, SMALL_MODEL, SMALL_MODEL_GB
 from mlx_mtp.checkpoints.defaults import default_model
-from mlx_mtp.checkpoints.head_files import find_in
-from mlx_mtp.checkpoints.head_search import side_file_patterns
+from mlx_mtp.checkpoints.head_inspection import HeadReport, note_other_heads, note_own_head
+from mlx_mtp.checkpoints.sizing import imagine_trunk, with_likely_head
+from mlx_mtp.checkpoints.stock import is_stock
 from mlx_mtp.checkpoints.tensors import weight_files
 from mlx_mtp.checkpoints.trunks import read_config
+from mlx_mtp.engine.device import usable_memory
 from mlx_mtp.errors import MTPError
+from mlx_mtp.kernels.reference import ReferenceKernels
 
 
 @dataclass(frozen=True)
 class ListedModel:
     name: str
-    source: str | None  # what to pass to `load_model`
-    size_gb: float | None
+    size_gb: float
     is_cached: bool
     has_head: bool
-    fits: bool = True
+    fits: bool
+    context: int | None = None  # what memory allows, if that is less than the model does
+
+    @property
+    def source(self) -> str | None:
+        """For `load_model`. Only as the default does the small model get its 4-bit copy."""
+        return None if self.name == SMALL_MODEL and default_model() == SMALL_MODEL else self.name
 
 
 def list_models() -> list[ListedModel]:
-    """Cached models that we can run, then recommended ones. The network is not used."""
+    """Cached models that we can run, then recommended ones. The network is not used.
+
+    Each is judged alone, since choosing one unloads the last.
+    """
     cached = list(_cached_models())
     names = {model.name for model in cached}
     recommended = {SMALL_MODEL: SMALL_MODEL_GB}
     recommended |= {known.trunk: known.download_gb for known in reversed(KNOWN_MODELS)}
+    # No config is at hand. A download's vision tower is about as large as a head and a short chat.
     return cached + [
-        _listed(name, size_gb, is_cached=False, has_head=True)
+        ListedModel(name, size_gb, False, True, fits=size_gb * 1e9 <= usable_memory())
         for name, size_gb in recommended.items()
         if name not in names
     ]
@@ -44,26 +55,23 @@ def list_models() -> list[ListedModel]:
 def _cached_models() -> Iterator[ListedModel]:
     for entry in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
         name = entry.name.removeprefix("models--").replace("--", "/")
-        try:
+        # It may be a head, another kind of model, or a broken download.
+        with suppress(MTPError, OSError, ValueError):
             if folder := hub.cached_snapshot(name):
-                has_head = _has_head(name, folder, read_config(folder, name))
-                size = sum(path.stat().st_size for path in weight_files(folder))
-                yield _listed(name, size / 1e9, is_cached=True, has_head=has_head)
-        except (MTPError, OSError, ValueError):
-            continue  # a head, another kind of model, or a broken download
+                yield _cached_model(name, folder)
 
 
-def _has_head(name: str, folder: Path, config: dict[str, Any]) -> bool:
-    if name == SMALL_MODEL or companion_head(name):
-        return True
-    beside = [path for pattern in side_file_patterns(config) for path in folder.glob(pattern)]
-    return find_in([*beside, *weight_files(folder)]) is not None
-
-
-def _listed(name: str, size_gb: float | None, is_cached: bool, has_head: bool) -> ListedModel:
-    # Only as the default does the small model get its 4-bit copy.
-    source = None if name == SMALL_MODEL and default_model() == SMALL_MODEL else name
-    needed_gb = next((known.least_memory_gb for known in KNOWN_MODELS if known.trunk == name), 0)
-    memory = mx.device_info().get("memory_size")
-    fits = memory is None or needed_gb <= int(memory) / 2**30
-    return ListedModel(name, source, size_gb, is_cached, has_head, fits)
+def _cached_model(name: str, folder: Path) -> ListedModel:
+    config, head = read_config(folder, name), HeadReport()
+    trunk, plan = imagine_trunk(config, ReferenceKernels(), name)
+    plan = replace(plan, limit=usable_memory())
+    fits = plan.can_load
+    if not is_stock(config):
+        note_own_head(head, folder, config, None, "auto")
+        note_other_heads(head, name, folder, config, trunk)
+    if has_head := bool(head.status == "present" or head.source or head.candidates):
+        plan = with_likely_head(plan, trunk, config)
+    ceiling = plan.ceiling(None, has_head)
+    context = ceiling if ceiling < (plan.context_length or 0) else None
+    size = sum(path.stat().st_size for path in weight_files(folder))
+    return ListedModel(name, size / 1e9, True, has_head, fits, context)

@@ -4,6 +4,7 @@ import hashlib
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -24,11 +25,13 @@ from mlx_mtp.checkpoints.defaults import (
     read_generation_config,
 )
 from mlx_mtp.checkpoints.experience_file import experience_path, read_experience, write_experience
+from mlx_mtp.checkpoints.formats import FP8_COST, format_of
 from mlx_mtp.checkpoints.gguf_file import is_gguf
 from mlx_mtp.checkpoints.head_files import fingerprint
 from mlx_mtp.checkpoints.head_norms import CONVENTIONS
 from mlx_mtp.checkpoints.head_places import CARD, side_file_patterns
 from mlx_mtp.checkpoints.head_search import HeadSearch
+from mlx_mtp.checkpoints.outline import hub_outline
 from mlx_mtp.checkpoints.quantized_copy import quantized_copy
 from mlx_mtp.checkpoints.sizing import imagine_trunk, open_trunk, with_drafter
 from mlx_mtp.checkpoints.stock import is_stock
@@ -127,13 +130,12 @@ def load_model(
         raise MTPError(f"head_norms must be one of {', '.join(CONVENTIONS)}, not {head_norms!r}.")
     if max_context is not None:
         check_number("max_context", max_context, 2, sys.maxsize, whole=True)
-    tokenizer_config = {"trust_remote_code": False, **(tokenizer_config or {})}
     name = default_model() if source is None else source
     if source is None and revision is None and not hub.cached_snapshot(name):
         revision = hub.pinned_revision(name)
     # Chosen when first needed, so that a mistyped name is not kept waiting for a compiler.
     back_end = cache(partial(select_kernels, kernels))
-    check = None if ignore_memory_limit else partial(_check_config_fits, name, back_end)
+    check = None if ignore_memory_limit else partial(_check_download_fits, name, revision, back_end)
     folder = find_model(name, revision, confirm, check)
     if source is None and name == SMALL_MODEL:
         folder = quantized_copy(folder, name)
@@ -144,7 +146,10 @@ def load_model(
     trunk, plan = open_trunk(folder, config, back_end(), name, adapter)
     plan = replace(plan, is_enforced=not ignore_memory_limit)
     plan.check(name)
-    tokenizer = _load_tokenizer(folder, name, tokenizer_config, eos_ids(config, generation_config))
+    if not is_stock(config) and format_of(config).name == "fp8":
+        notify(FP8_COST)
+    ends = eos_ids(config, generation_config)
+    tokenizer = load_tokenizer(folder, name, tokenizer_config or {}, ends)
 
     search = HeadSearch(trunk, name, folder, config, head_norms, confirm, tokenizer)
     drafter = _find_drafter(search, head)
@@ -218,13 +223,16 @@ def head_too_large(plan: MemoryPlan) -> str | None:
     )
 
 
-def _check_config_fits(name: str, back_end: Callable[[], Kernels], config: dict[str, Any]) -> None:
+def _check_download_fits(
+    repo: str, revision: str | None, back_end: Callable[[], Kernels], config: dict[str, Any]
+) -> None:
+    """A config need not tell how its weights are stored, so only their headers can refuse it."""
     kernels = back_end()
-    try:
-        _, plan = imagine_trunk(config, kernels, name)
-    except MTPError:
-        return  # the real tensors may suit it better than those that we imagined
-    plan.check(name)
+    with suppress(MTPError):
+        if imagine_trunk(config, kernels, repo)[1].can_load:
+            return
+    with hub_outline(repo, revision) as (folder, _):
+        open_trunk(folder, config, kernels, repo)[1].check(repo)
 
 
 def _find_drafter(search: HeadSearch, head: str | bool) -> Drafter | None:
@@ -281,10 +289,15 @@ def _report_limits(model: Model) -> None:
         notify(f"--max-context is {asked:,}, but the model's context holds only {limit:,} tokens.")
 
 
-def _load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list[int]) -> Any:
+def check_has_tokenizer(folder: Path, name: str) -> None:
     # transformers would build an empty tokenizer from the config alone.
     if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.*", "vocab.*", "*.tiktoken")):
         raise MTPError(f"{name} has no tokenizer.json. Copy it from the original model.")
+
+
+def load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list[int]) -> Any:
+    check_has_tokenizer(folder, name)
+    settings = {"trust_remote_code": False, **settings}
     try:
         return tokenizer_utils.load(folder, settings, eos_token_ids=eos)
     except Exception as error:  # the tokenizers library raises bare Exceptions

@@ -28,6 +28,7 @@ from mlx_mtp.engine.device import usable_memory
 from mlx_mtp.errors import MTPError
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.stock import StockTrunk
 from mlx_mtp.models.trunk import Trunk
 
@@ -39,6 +40,7 @@ _FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
 _SCORE_COPIES = 2  # the next layer's are allocated before this one's are freed
 _GROUP_SIZES = {"affine": 64, "mxfp4": 32, "mxfp8": 32, "nvfp4": 16}
 _HEAD_BYTES_A_WEIGHT = 4.5 / 8
+_LARGEST_ASSISTANT = 300_000_000
 
 
 def open_trunk(
@@ -74,11 +76,15 @@ def with_drafter(plan: MemoryPlan, trunk: Trunk, drafter: Drafter) -> MemoryPlan
     return replace(plan, head=head, head_cache=_cache_size(layers))
 
 
-def with_likely_head(plan: MemoryPlan, trunk: Trunk, parameters: int) -> MemoryPlan:
-    """For a head that is not at hand: 4-bit weights, and a cache like an attention layer's."""
-    layers = [layer for layer in trunk.make_cache().layers if layer.can_trim]
-    head = int(parameters * _HEAD_BYTES_A_WEIGHT)
-    return replace(plan, head=head, head_cache=_cache_size(layers[:1]))
+def with_likely_head(plan: MemoryPlan, trunk: Trunk, config: dict[str, Any]) -> MemoryPlan:
+    """For a head that is not at hand: one more layer at 4 bits, and the matrix that feeds it."""
+    if isinstance(trunk, Gemma4):
+        return replace(plan, head=_LARGEST_ASSISTANT)
+    last_layer = stock_model(config, "the model")[1].layers[-1]
+    count = sum(array.size for array in dict(tree_flatten(last_layer.parameters())).values())
+    head = int((count + 2 * trunk.hidden_size**2) * _HEAD_BYTES_A_WEIGHT)
+    growing = [layer for layer in trunk.make_cache().layers if layer.can_trim]
+    return replace(plan, head=head, head_cache=_cache_size(growing[:1]))
 
 
 def bytes_of(model: object) -> int:

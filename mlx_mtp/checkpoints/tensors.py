@@ -12,6 +12,7 @@ from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.files import read_text
 
 INDEX = "model.safetensors.index.json"
+CURE = "Delete it and download it again."
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -69,11 +70,19 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, mx.array]:
     return tensors
 
 
+def read_index(folder: Path) -> dict[str, str]:
+    """The file that holds each tensor. Empty when the folder has no index."""
+    path = folder / INDEX
+    files = read_json(path).get("weight_map", {}) if path.exists() else {}
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise MTPError(f"{path} does not map tensors to files. {_cure(path)}")
+    return files
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The model's own shards, without any side file."""
     found = sorted(path for path in folder.glob("model*.safetensors") if "mtp" not in path.name)
-    if (folder / INDEX).exists():
-        names = set(read_json(folder / INDEX).get("weight_map", {}).values())
+    if names := set(read_index(folder).values()):
         listed = [folder / name for name in sorted(names) if "mtp" not in name]
         missing = [path for path in listed if not path.exists()]
         if listed and not missing:
@@ -81,6 +90,11 @@ def weight_files(folder: Path) -> list[Path]:
         # Some conversions keep the original's index, whose files were never theirs.
         if missing and len(missing) < len(listed):
             raise MTPError(f"The weights file {missing[0]} is missing. Download the model again.")
+    if not found and names:
+        raise MTPError(
+            f"{folder} has an index, but none of the weights files in it, such as {min(names)}. "
+            "Download the model again."
+        )
     if not found:
         raise MTPError(
             f"{folder} has no model*.safetensors files. Use an MLX or safetensors checkpoint."
@@ -90,5 +104,6 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _cure(path: Path) -> str:
     # In the hub's cache a file is a link, and the download is skipped while its target exists.
-    target = f"it and {path.resolve()}" if path.is_symlink() else "it"
-    return f"Delete {target} and download it again."
+    if path.is_symlink():
+        return f"Delete it and {path.resolve()} and download it again."
+    return CURE

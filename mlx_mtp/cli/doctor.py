@@ -2,7 +2,8 @@
 
 import argparse
 
-from mlx_mtp.cli.terminal import confirm_download, is_interactive, printable
+from mlx_mtp.cli import options
+from mlx_mtp.cli.terminal import printable
 from mlx_mtp.errors import MTPError
 
 
@@ -12,11 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--head", help="the MTP head's file, folder or hub id (default: found by itself)")
     add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
     add("--yes", "-y", action="store_true", help="do not ask before a large download")
+    add("--ignore-memory-limit", action="store_true", help="load a model that does not fit")
 
 
 def run(args: argparse.Namespace) -> int:
     """The status is 1 if any check failed."""
+    from mlx_mtp.checkpoints.formats import format_of
     from mlx_mtp.checkpoints.loader import load_model
+    from mlx_mtp.checkpoints.stock import is_stock
+    from mlx_mtp.checkpoints.trunks import read_config
     from mlx_mtp.cli import doctor_report, doctor_subjects
     from mlx_mtp.engine.device import wired_memory
     from mlx_mtp.kernels.gpu.survey import survey
@@ -36,8 +41,13 @@ def run(args: argparse.Namespace) -> int:
             args.model,
             head=True if args.head is None else args.head,
             kernels="reference",
-            confirm=confirm_download if is_interactive() and not args.yes else None,
+            confirm=options.confirmation(args),
+            ignore_memory_limit=args.ignore_memory_limit,
         )
+        config = read_config(model.folder, model.name)
+        if is_stock(config):
+            raise MTPError(f"{model.name} uses none of mlx-mtp's kernels. Leave --model out.")
+        _show(doctor_report.format_lines(format_of(config)))
         subject, operations = model.name, doctor_subjects.of_model(model)
 
     with wired_memory.raised():

@@ -7,7 +7,8 @@ from importlib.metadata import version
 import mlx.core as mx
 
 from mlx_mtp import __version__
-from mlx_mtp.engine.device import recommended_working_set
+from mlx_mtp.checkpoints.formats import Format
+from mlx_mtp.engine.device import physical_memory, usable_memory
 from mlx_mtp.kernels.gpu.findings import Finding
 from mlx_mtp.kernels.gpu.operation import STOCK, STOCK_BY_ROW, Operation
 from mlx_mtp.kernels.gpu.store import source_digest
@@ -18,25 +19,29 @@ from mlx_mtp.kernels.interface import Kernels
 def machine_lines(kernels: Kernels) -> list[str]:
     device = mx.device_info()
     chip = f"{device.get('device_name')} ({device.get('architecture')}), {os.cpu_count()} CPU cores"
-    memory = f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.0f} GiB"
-    if limit := recommended_working_set():
-        memory += f", {limit / 2**30:.0f} GiB of it for the GPU"
+    memory = f"{physical_memory() / 2**30:.0f} GiB, {usable_memory() / 2**30:.0f} GiB of it usable"
     packages = ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-lm"))
     detail = (
         f"source {source_digest()}" if kernels.name == "metal" else getattr(kernels, "form", "")
     )
     return [
-        _fact("machine", chip),
-        _fact("memory", memory),
-        _fact("system", platform.platform()),
-        _fact("versions", f"mlx-mtp {__version__}, {packages}, Python {platform.python_version()}"),
-        _fact("back end", f"{kernels.name} ({detail})" if detail else kernels.name),
+        fact("machine", chip),
+        fact("memory", memory),
+        fact("system", platform.platform()),
+        fact("versions", f"mlx-mtp {__version__}, {packages}, Python {platform.python_version()}"),
+        fact("back end", f"{kernels.name} ({detail})" if detail else kernels.name),
     ]
+
+
+def format_lines(weights: Format) -> list[str]:
+    runner = "which mlx-mtp's kernels cover" if weights.own_kernels else "left to stock MLX"
+    cost = [fact("note", weights.cost)] if weights.cost else []
+    return [fact("weights", f"{weights.name}, {runner}"), *cost]
 
 
 def survey_lines(subject: str, survey: Survey) -> list[str]:
     columns = "".join(f"{rows:>9}" for rows in survey.row_counts)
-    lines = [_fact("subject", subject), "", f"{'microseconds a call, by rows':<30}{columns}"]
+    lines = [fact("subject", subject), "", f"{'microseconds a call, by rows':<30}{columns}"]
     for operation, findings in survey.found.items():
         calls = len(operation.operands)
         lines.append(f"{operation.label}, {calls} a pass -> {survey.plan[operation]}")
@@ -55,10 +60,10 @@ def survey_lines(subject: str, survey: Survey) -> list[str]:
     return [
         *lines,
         "",
-        *(_fact("note", notice) for notice in survey.notices),
-        _fact("checks", outcome),
-        _fact("runs as", survey.name),
-        _fact("tokens", tokens),
+        *(fact("note", notice) for notice in survey.notices),
+        fact("checks", outcome),
+        fact("runs as", survey.name),
+        fact("tokens", tokens),
     ]
 
 
@@ -74,5 +79,5 @@ def _row(title: str, times: list[float | None], unit: float, digits: int) -> str
     return f"  {title:<28}" + "".join(f" {cell:>8}" for cell in cells)
 
 
-def _fact(name: str, value: str) -> str:
+def fact(name: str, value: str) -> str:
     return f"{name:<10}{value}"

@@ -25,12 +25,7 @@ def hub(tmp_path, dense_folder, monkeypatch):
         QWEN: tiny.write_converted(tmp_path / "trunk", head=False),
         QWEN_HEAD: tiny.write_checkpoint(tmp_path / "head", head_config, head),
     }
-    with fake_hub.serve(repos) as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with fake_hub.as_the_hub(repos, monkeypatch, tmp_path / "cache") as server:
         yield server
 
 

@@ -1,5 +1,6 @@
 """The model picker."""
 
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -61,6 +62,8 @@ class ModelsScreen(SearchList[ModelChoice]):
             self._models = list_models()
         except Exception as error:  # a name can still be typed
             self.notify(f"Cannot list the models ({first_line(error)}).", severity="error")
+        if mlx := sys.modules.get("mlx.core"):
+            mlx.clear_streams()  # or this thread's end can abort the process as it exits
         self.call_later(self.refill)
 
     def _details(self, model: "ListedModel") -> str:
@@ -71,4 +74,5 @@ class ModelsScreen(SearchList[ModelChoice]):
         else:
             state = "cached" if model.is_cached else "download"
         head = "head" if model.has_head else "no head"
-        return f"{shown(model.size_gb, '.1f', ' GB'):>8}  {head:7}  {state:9}"
+        context = f"fits {model.context:,} tokens  " if model.context and model.fits else ""
+        return f"{context}{shown(model.size_gb, '.1f', ' GB'):>8}  {head:7}  {state:9}"

@@ -1,0 +1,185 @@
+"""`inspect`'s JSON document, with its verdict and next command, and the same facts as text."""
+
+import re
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlx_mtp.cache.plan import MemoryPlan, size_text
+from mlx_mtp.checkpoints import catalog
+from mlx_mtp.checkpoints.inspection import Report
+from mlx_mtp.checkpoints.stock import is_stock
+from mlx_mtp.cli.doctor_report import fact
+
+_FORMAT_VERSION = 1
+_USUAL_CONTEXT = 8192
+_HEAD_FINDINGS = {
+    "dropped": "not in the files",
+    "none": "not in the files",
+    "unusable": "in the files, but not usable",
+    "unsupported": "mlx-mtp runs no head of this family",
+    "listed": "in the index",
+    "unlisted": "not in the index (a side file may still hold one)",
+    "unknown": "the files could not be checked",
+}
+
+
+def as_document(report: Report, revision: str | None) -> dict[str, Any]:
+    model_type = report.config.get("model_type")
+    return {
+        "version": _FORMAT_VERSION,
+        "model": report.source,
+        "kind": report.kind,
+        "family": None if model_type is None else str(model_type),
+        "quantization": report.quantization,
+        "head": asdict(report.head),
+        "kernels": report.kernels,
+        "exact": report.exact,
+        "notes": report.notes,
+        "memory": report.plan and _memory(report, report.plan),
+        "verdict": _verdict(report),
+        "next": (words := _next_command(report, revision)) and shlex.join(words),
+        "error": report.error,
+    }
+
+
+def _memory(report: Report, plan: MemoryPlan) -> dict[str, Any]:
+    def ceiling(plan: MemoryPlan | None, bits: int) -> int | None:
+        return plan and min(plan.ceiling(bits, True), plan.context_length or 2**31)
+
+    whole, length = report.plan_with_head or plan, min(_USUAL_CONTEXT, plan.context_length or 2**31)
+    needs = whole.needs(length, None, drafting=True)
+    return {
+        "from": "headers" if report.has_weights and report.kind == "model" else "config",
+        "fits": plan.can_load,
+        "limit_bytes": plan.limit,
+        "model_context": plan.context_length,
+        "at_tokens": length,
+        "bytes": {**needs._asdict(), "total": needs.total},
+        "contexts": [
+            {
+                "kv_bits": bits or None,
+                "kv_bytes_per_token": cache.per_token,
+                "mtp_on": ceiling(report.plan_with_head, bits),
+                "mtp_off": ceiling(plan, bits),
+            }
+            for bits, cache in plan.caches.items()
+        ],
+    }
+
+
+def _verdict(report: Report) -> str:
+    if report.kind == "head":
+        return "This is a head, not a model. Give it to its model with --head."
+    if report.plan is None:
+        return "It does not load."
+    drafts = _how_it_drafts(report, report.plan)
+    if not report.plan.can_load:
+        return f"It is too large for this machine. On a larger one it would run {drafts}."
+    if report.error:
+        return f"It does not load as it is. Once mended, it would fit, and run {drafts}."
+    return f"{'Once imported, it' if report.kind == 'gguf' else 'It'} fits, and runs {drafts}."
+
+
+def _how_it_drafts(report: Report, plan: MemoryPlan) -> str:
+    head = report.head
+    if plan.can_load and not (report.plan_with_head or plan).can_load:
+        return "with no head, for lack of memory"
+    if head.status in ("present", "listed"):
+        return "with its own head"
+    if head.status == "unknown" and head.announced:
+        return "with its own head, if its files hold it"
+    if head.source:
+        return f"with the head from {head.source}" if "/" in head.source else f"with {head.source}"
+    return (
+        "with a borrowed head, if one passes a short probe" if head.candidates else "with no head"
+    )
+
+
+def _next_command(report: Report, revision: str | None) -> list[str] | None:
+    source, plan, head = report.source, report.plan, report.head
+    pinned = ["--revision", revision] if revision else []
+    copy = f"{Path(source).name.removesuffix('.gguf')}-4bit"
+    convert = ["mlx-mtp", "convert", "--hf-path", source, *pinned, "--mlx-path", copy, "-q"]
+    if plan and report.has_weights and not plan.can_load:
+        is_wide = "float" in str(report.quantization) or report.quantization == "fp8"
+        # 4-bit weights take 4.5 bits in 16. Failing that, the default model suits the machine.
+        return convert if is_wide and plan.weights < 3 * plan.limit else ["mlx-mtp", "chat"]
+    if report.error:
+        lacks_weights = (plan or report.kind == "head") and not report.has_weights
+        if not (lacks_weights and Path(source).is_dir()):
+            return None
+        named = re.fullmatch(r"([\w.-]+?)--([\w.-]+)", Path(source).name)
+        repo = f"{named[1]}/{named[2]}" if named else "OWNER/REPO"
+        return ["hf", "download", repo, "--local-dir", source]
+    if report.kind == "head":
+        return ["mlx-mtp", "chat", "--model", _owner(report), "--head", source]
+    if report.kind == "gguf":
+        return convert
+    can_train = not is_stock(report.config) and "gemma" not in report.config["model_type"]
+    has_head = head.status == "present" or head.source or head.candidates
+    command = "chat" if has_head or not can_train else "train-head"
+    return ["mlx-mtp", command, "--model", source, *pinned]
+
+
+def _owner(report: Report) -> str:
+    """Heads of different releases have equal shapes, so only the name can tell whose it is."""
+    owners = (known.trunk for known in catalog.KNOWN_MODELS)
+    name = catalog.companion_head(report.source)
+    return next((trunk for trunk in owners if catalog.companion_head(trunk) == name), "MODEL")
+
+
+def as_lines(document: dict[str, Any]) -> list[str]:
+    tokens = "the same at every depth" if document["exact"] else "may vary with depth"
+    facts = [
+        ("model", document["model"]),
+        ("family", document["family"]),
+        ("weights", document["quantization"]),
+        *_head_facts(document["head"], document["kind"] == "head"),
+        ("kernels", document["kernels"] and f"{document['kernels']}; tokens {tokens}"),
+        *(("note", note) for note in document["notes"]),
+    ]
+    ending = [("verdict", document["verdict"]), ("next", document["next"])]
+    return [
+        *(fact(name, value) for name, value in facts if value),
+        *(_memory_lines(document["memory"]) if document["memory"] else []),
+        "",
+        *(fact(name, value) for name, value in ending if value),
+    ]
+
+
+def _head_facts(head: dict[str, Any], is_alone: bool) -> list[tuple[str, str | None]]:
+    found = _HEAD_FINDINGS.get(head["status"])
+    if found is None:
+        files = head["files"][0] + f" and {len(head['files']) - 1} more" * (len(head["files"]) > 1)
+        size = f"{head['tensors']:,} tensors, {size_text(head['stored_bytes'])} {head['stored_as']}"
+        found = f"present: {size}, in {files} ({head['packaging']})"
+    announced = "announced; " if head["announced"] else "not announced; "
+    return [
+        ("head", found if is_alone else announced + found),
+        *(("note", problem) for problem in head["problems"]),
+        ("uses", head["source"]),
+        ("tries", ", ".join(head["candidates"])),
+    ]
+
+
+def _memory_lines(memory: dict[str, Any]) -> list[str]:
+    sizes = memory["bytes"]
+    labels = {"kv": "KV cache", "state": "recurrent or window state", "scratch": "prefill scratch"}
+    labels["snapshots"] = "prefix cache snapshots"
+    total = f"{size_text(sizes['total'])} at {memory['at_tokens']:,} tokens"
+    basis = " (from the config alone)" if memory["from"] == "config" else ""
+    lines = ["", fact("memory", f"{total}, of {size_text(memory['limit_bytes'])} here{basis}")]
+    lines += [
+        f"  {labels.get(name, name):<26}{size_text(size):>12}"
+        for name, size in sizes.items()
+        if size and name != "total"
+    ]
+    lines += ["", f"{'longest context':<18}{'MTP on':>10}{'MTP off':>12}{'KV a token':>13}"]
+    for row in memory["contexts"]:
+        label = f"--kv-bits {row['kv_bits']}" if row["kv_bits"] else "plain KV"
+        on = "-" if row["mtp_on"] is None else f"{row['mtp_on']:,}"
+        per_token = f"{row['kv_bytes_per_token'] / 1e3:,.1f} kB"
+        lines.append(f"  {label:<16}{on:>10}{row['mtp_off']:>12,}{per_token:>13}")
+    return lines
