@@ -1,6 +1,7 @@
 """Drafting one token after another, for several sequences at once."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -20,7 +21,7 @@ def chain(
     requests: Sequence[DraftRequest],
     true_rows: Sequence[Rows],
     run: Callable[[mx.array, mx.array, Batch], mx.array],
-    logits_of: Callable[[mx.array], mx.array],
+    logits_of: Callable[[list[mx.array], list[Any]], list[mx.array]],
 ) -> list[list[mx.array]]:
     """Feed `true_rows`, then each draft in turn. The states' caches keep the true rows alone."""
     caches: list = [request.state.cache for request in requests]
@@ -35,13 +36,19 @@ def chain(
         if step == 0:
             true_ends = [(cache.length, cache.snapshot()) for cache in caches]
         last = [own if len(own) == 1 else own[-1:] for own in batch.split(out)]
-        logits = logits_of(join(last))
-        for row, i in enumerate(live):
-            own_logits = logits if len(live) == 1 else logits[row : row + 1]
+        logits = logits_of(last, [requests[i].state for i in live])
+        for i, own_last, own_logits in zip(live, last, logits, strict=True):
             drafts[i].append(requests[i].choose(own_logits, drafts[i]))
-            rows[i] = drafts[i][-1], last[row]
+            rows[i] = drafts[i][-1], own_last
 
     # Chained entries came from guesses; the accepted ones return as true rows.
     for cache, end in zip(caches, true_ends, strict=True):
         cache.return_to(*end)
     return drafts
+
+
+def row_by_row(function: Callable[[mx.array], mx.array], rows: list[mx.array]) -> list[mx.array]:
+    """Apply `function` to several rows at once, so that they share one read of its weights."""
+    if len(rows) <= 1:
+        return list(map(function, rows))
+    return list(mx.split(function(join(rows)), len(rows)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_mtp.cache.stack import Cache
-from mlx_mtp.drafters.chain import MOST_WAITING, chain
+from mlx_mtp.drafters.chain import MOST_WAITING, chain, row_by_row
 from mlx_mtp.drafters.interface import DraftRequest, DraftState
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.trunk import Trunk
@@ -47,12 +47,15 @@ class ModelDrafter:
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[mx.array]]:
         unread = [(request.state.unread(), None) for request in requests]
-        return chain(self.model.kernels, requests, unread, self.run, self._logits)
+        return chain(self.model.kernels, requests, unread, self.run, self._each_logits)
 
     def run(self, tokens: mx.array, _: mx.array | None, batch: Batch) -> mx.array:
         if self.model.vocab_size < self.vocab_size:
             tokens = mx.minimum(tokens, self.model.vocab_size - 1)
         return self.model(tokens, batch)
+
+    def _each_logits(self, outputs: list[mx.array], _: list[ModelState]) -> list[mx.array]:
+        return row_by_row(self._logits, outputs)
 
     def _logits(self, hidden: mx.array) -> mx.array:
         logits, missing = self.model.logits(hidden), self.vocab_size - self.model.vocab_size

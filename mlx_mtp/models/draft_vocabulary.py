@@ -1,29 +1,94 @@
-"""The few tokens that a trained head drafts, which spares it most of the output matrix."""
+"""The tokens that a head drafts over, which spares it most of the output matrix."""
+
+from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
+from mlx_mtp.kernels.interface import Packed
 from mlx_mtp.kernels.operands import Matrix
+from mlx_mtp.models.batch import join
 from mlx_mtp.models.trunk import Trunk
 
+# A BPE vocabulary is numbered in the order of its merges, so the first tokens are the commonest.
+FIRST_TOKENS = 49_152
 # Rows are unpacked to floats a few at a time, to keep the peak memory of a load low.
 _ROWS_AT_ONCE = 512
+_MOST_FROM_CONTEXT = 1024
+# When more of the latest tokens than this were out of reach, the whole matrix is worth its cost.
+_MOST_MISSES, _MISS_MEMORY = 0.12, 64
 
 
 class DraftVocabulary:
-    def __init__(self, trunk: Trunk, ids: mx.array) -> None:
-        self.kernels = trunk.kernels
-        self.ids = ids[None]
+    """The common tokens, which every sequence shares."""
+
+    def __init__(self, trunk: Trunk, ids: mx.array, matrix: Packed) -> None:
+        self.trunk, self.ids, self.matrix = trunk, ids, matrix
         self.never = mx.full((1, trunk.vocab_size), -mx.inf)
+        self.holds = np.zeros(trunk.vocab_size, bool)
+        self.holds[np.asarray(ids)] = True
+
+    @classmethod
+    def of_ids(cls, trunk: Trunk, ids: mx.array) -> "DraftVocabulary":
         group_size = 64 if trunk.hidden_size % 64 == 0 else 32
         parts = []
         for first in range(0, len(ids), _ROWS_AT_ONCE):
-            rows = self.kernels.embed(ids[first : first + _ROWS_AT_ONCE], trunk.lm_head)
+            rows = trunk.kernels.embed(ids[first : first + _ROWS_AT_ONCE], trunk.lm_head)
             parts.append(Matrix.quantize(rows.astype(trunk.dtype), 4, group_size))
             mx.eval(parts[-1].weight)
-        self.matrix = self.kernels.pack(Matrix.stack(parts))
+        return cls(trunk, ids, trunk.kernels.pack(Matrix.stack(parts)))
 
-    def logits(self, hidden: mx.array) -> mx.array:
-        """Over the whole vocabulary, so that processors and the noise see true ids."""
-        own = self.kernels.matmul(hidden, self.matrix, dtype=mx.float32)
-        never = mx.broadcast_to(self.never, (len(own), self.never.size))
-        return mx.put_along_axis(never, self.ids, own, axis=-1)
+    @classmethod
+    def of_first_tokens(cls, trunk: Trunk) -> "DraftVocabulary | None":
+        """None for a vocabulary too small to gain from it."""
+        if trunk.vocab_size < 2 * FIRST_TOKENS:
+            return None
+        matrix = trunk.kernels.first_outputs(trunk.lm_head, FIRST_TOKENS)
+        return cls(trunk, mx.arange(FIRST_TOKENS, dtype=mx.uint32), matrix)
+
+    def scores(self, hidden: mx.array) -> mx.array:
+        return self.trunk.kernels.matmul(hidden, self.matrix, dtype=mx.float32)
+
+
+class ContextVocabulary:
+    """One sequence's: the common tokens, and the others that its own text has used."""
+
+    def __init__(self, common: DraftVocabulary, tokens: Sequence[int]) -> None:
+        self._common, self._tokens, self._seen = common, tokens, 0
+        self._own: dict[int, None] = {}  # the least recently used first
+        self._ids = common.ids[None]
+        self._rows: mx.array | None = None
+        self._misses = 0.0
+
+    @property
+    def is_enough(self) -> bool:
+        """False while the text keeps bringing new tokens, as another language does."""
+        return self._misses <= _MOST_MISSES
+
+    def update(self) -> None:
+        new = np.asarray(self._tokens[self._seen :], np.int64)
+        self._seen += len(new)
+        keep, added = 1 - 1 / _MISS_MEMORY, []
+        self._misses *= keep ** len(new)
+        for at in np.flatnonzero(~self._common.holds[new]).tolist():
+            token = int(new[at])
+            if self._own.pop(token, True):
+                added.append(token)
+                self._misses += keep ** (len(new) - 1 - at) / _MISS_MEMORY
+            self._own[token] = None
+        if len(self._own) > _MOST_FROM_CONTEXT:
+            added = list(self._own)[-_MOST_FROM_CONTEXT * 3 // 4 :]
+            self._own, self._ids, self._rows = dict.fromkeys(added), self._common.ids[None], None
+        if added:
+            trunk, ids = self._common.trunk, mx.array(added, mx.uint32)
+            rows = trunk.kernels.embed(ids, trunk.lm_head)
+            self._rows = rows if self._rows is None else mx.concatenate([self._rows, rows])
+            self._ids = mx.concatenate([self._ids, ids[None]], axis=1)
+
+    def logits(self, hidden: mx.array, common_scores: mx.array) -> mx.array:
+        """One row, over the whole vocabulary, so that processors and the noise see true ids."""
+        own = [] if self._rows is None else [(hidden @ self._rows.T).astype(mx.float32)]
+        return mx.put_along_axis(self._common.never, self._ids, join([common_scores, *own], 1), 1)
+
+    def arrays(self) -> list[mx.array]:
+        return [] if self._rows is None else [self._rows, self._ids]

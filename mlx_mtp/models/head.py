@@ -43,8 +43,8 @@ class MTPHead:
 def _draft_vocabulary(trunk: Trunk, weights: Weights) -> DraftVocabulary | None:
     shape = weights.shape("draft_ids")
     if shape is None:
-        return None
+        return DraftVocabulary.of_first_tokens(trunk)
     ids = weights.tensor("draft_ids", shape[:1])
     if ids.dtype != mx.uint32 or not ids.size or int(ids.max()) >= trunk.vocab_size:
         raise WeightsError("its draft_ids are not tokens of this model")
-    return DraftVocabulary(trunk, ids)
+    return DraftVocabulary.of_ids(trunk, ids)

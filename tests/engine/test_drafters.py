@@ -102,7 +102,7 @@ def test_draft_models_with_misses_and_the_prefix_cache(dense, llama, moe):
     for pair, draft in ((dense, llama), (llama, dense), (dense, moe)):
         cache, prompt = PromptCache(pair[0]), PROMPT
         for turn, depth in enumerate((3, 0, 2)):
-            options = {"draft_model": draft[0], "sampler": make_sampler(20.0, seed=turn)}
+            options = {"draft_model": draft[0], "sampler": make_sampler(5.0, seed=turn)}
             warm, cold = (ask(pair, prompt, c, 20, depth=depth, **options) for c in (cache, None))
             assert_same_as_cold(pair[0], warm, ask(pair, prompt, None, 20, depth=0, **options))
             assert bool(warm[0].stats.cached_tokens) == bool(turn)

@@ -22,7 +22,7 @@ async def test_a_long_chat_is_not_read_again_after_a_restart(chatting, tmp_path)
     file.write_bytes(file.read_bytes()[:-200])
     async with chatting() as user:
         assert await resume_and_ask(user) == 0
-        await user.see("is damaged")
+        await user.until(lambda: "is damaged" in " ".join(user.notes))
 
     async with chatting() as user:
         assert await resume_and_ask(user) > len(LONG)
