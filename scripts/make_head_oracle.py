@@ -52,13 +52,16 @@ def from_transformers(folder: Path, family: type = transformers.AutoModelForCaus
     head = MtpModel.from_pretrained(trunk, device_map={"": "cpu"})
     if config.model_type == "glm_moe_dsa":  # its layer also returns the indexer's choice
         head.layers[0].mtp_block.register_forward_hook(lambda _, __, output: output[0])
-    cache, seen = MtpCache(config=config.get_mtp_config()), [0]
+    all_tokens, states = [], []
 
+    # Each step runs every pair so far: with an indexer, its cached steps disagree with that.
     def step(tokens, hidden):
-        positions = torch.arange(len(tokens))[None] + len(seen)
+        all_tokens.extend(tokens)
+        states.append(hidden)
+        positions = torch.arange(len(all_tokens))[None] + 1
         positions = positions[None] if "qwen3_5" in config.model_type else positions
-        seen.extend(tokens)
-        output = head.forward_layer(0, hidden, positions, cache, input_ids=torch.tensor([tokens]))
+        cache, ids = MtpCache(config=config.get_mtp_config()), torch.tensor([all_tokens])
+        output = head.forward_layer(0, torch.cat(states, 1), positions, cache, input_ids=ids)
         return output[:, -1:], trunk.lm_head(output)[0, -1].tolist()
 
     hidden = trunk(torch.tensor([PROMPT[:-1]]), output_hidden_states=True).hidden_states[-1]

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+import mlx.core as mx
+
 from mlx_mtp.models.head_layout import EXTRA_LAYER
 from mlx_mtp.models.latent_attention import LatentAttention, Picks
 from mlx_mtp.models.layers import MLP, DecoderLayer, FeedForward, Layer, Mixer
@@ -18,6 +20,17 @@ class DeepseekV3(Trunk):
     def __init__(self, args: Any, weights: Weights) -> None:
         self._picks: Picks | None = [] if hasattr(args, "index_topk") else None
         super().__init__(args, weights)
+
+    @classmethod
+    def sanitize(cls, stock: Any, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+        # mlx-lm cannot split a `kv_b_proj` in a float format such as NVFP4, so the layer does.
+        packed = tuple(
+            name.removesuffix("scales")
+            for name, tensor in tensors.items()
+            if name.endswith("kv_b_proj.scales") and tensor.dtype == mx.uint8
+        )
+        held = {name: tensors.pop(name) for name in list(tensors) if name.startswith(packed)}
+        return stock.sanitize(tensors) | held
 
     def make_layer(self, weights: Weights, index: int) -> Layer:
         args = self.args

@@ -172,7 +172,7 @@ def _yarn_gain(scaling: dict[str, Any]) -> float:
 
 
 def _absorb(weights: Weights, args: Any) -> None:
-    """Split a head's `kv_b_proj` by attention head, as mlx-lm does for a trunk's."""
+    """Split `kv_b_proj` by attention head, unless mlx-lm's conversion has done so."""
     if weights.shape("kv_b_proj.weight") is None:
         return
     heads, plain_dim, rank = args.num_attention_heads, args.qk_nope_head_dim, args.kv_lora_rank

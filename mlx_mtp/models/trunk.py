@@ -79,7 +79,9 @@ class Trunk(ABC):
         return make_cache(self.layers)
 
     def embed(self, kernels: Kernels, tokens: mx.array) -> mx.array:
-        return kernels.embed(tokens, self.embed_tokens)
+        x = kernels.embed(tokens, self.embed_tokens)
+        # MXFP4 and NVFP4 rows unpack to bfloat16, whatever the model's type.
+        return x.astype(self.dtype) if x.dtype == mx.bfloat16 else x
 
     def __call__(self, tokens: mx.array, batch: Batch) -> mx.array:
         """The hidden states of `tokens`, after the final norm."""

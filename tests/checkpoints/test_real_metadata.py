@@ -10,10 +10,11 @@ from mlx_lm.utils import _get_classes
 
 from mlx_mtp.checkpoints.catalog import KNOWN_MODELS, companion_head
 from mlx_mtp.checkpoints.defaults import configured_sampling, eos_ids, read_generation_config
-from mlx_mtp.checkpoints.head_files import build_head
+from mlx_mtp.checkpoints.head_files import announces_head, build_head, head_names, trunk_names
 from mlx_mtp.checkpoints.trunks import build_trunk, read_config
 from mlx_mtp.kernels.reference import ReferenceKernels
 from mlx_mtp.models.batch import Batch
+from tests.models.tiny_families import head_shapes
 
 DTYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "U32": mx.uint32}
 
@@ -108,3 +109,57 @@ def test_real_generation_settings(real_checkpoints, name, ends, sampling):
     generation_config = read_generation_config(folder)
     assert eos_ids(read_config(folder, name), generation_config) == ends
     assert configured_sampling(generation_config) == sampling
+
+
+OTHER_FAMILIES = [
+    "Qwen--Qwen3-Next-80B-A3B-Thinking",
+    "XiaomiMiMo--MiMo-7B-Base",
+    "deepseek-ai--DeepSeek-V3",
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
+    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4",
+    "zai-org--GLM-5",
+]
+
+
+@pytest.mark.parametrize("name", OTHER_FAMILIES)
+def test_every_other_family_builds_and_runs_with_its_head(real_checkpoints, name):
+    folder = real_checkpoints / name
+    config = read_config(folder, name)
+    stock = stock_tensors(config)
+    # Only one family's real list is at hand. The others' heads are a copy of a trunk layer.
+    if (folder / "mtp-tensors.tsv").exists():
+        stored = listed_tensors(folder / "mtp-tensors.tsv")
+    else:
+        shapes = head_shapes(config, {key: value.shape for key, value in stock.items()})
+        stored = {key: mx.zeros(shape) for key, shape in shapes.items()}
+    names = [*stock, *stored]
+    copies = {key for key in stored if "embed_tokens" in key or "shared_head.head" in key}
+    assert announces_head(config)
+    assert set(head_names(config, names)) == set(head_names({}, names)) == set(stored) - copies
+    assert trunk_names(config, names) == list(stock) and not head_names(config, list(stock))
+
+    trunk = trunk_of(folder, stock | stored)
+    head, hidden = build_head(trunk, stored, "shifted"), hidden_states(trunk)
+    output = head(hidden, hidden, Batch(trunk.kernels, [head.make_cache()], [3]))
+    assert trunk.logits(output).shape == (3, config["vocab_size"])
+
+
+def test_no_folder_is_left_untested(real_checkpoints):
+    names = {path.name for path in real_checkpoints.iterdir() if path.is_dir()}
+    assert {n for n in names if "Qwen3." not in n and "gemma" not in n} == set(OTHER_FAMILIES)
+
+
+def test_a_config_that_counts_no_head_announces_none():
+    described = {"model_type": "nemotron_h", "mtp_layers_block_type": ["attention", "moe"]}
+    assert announces_head(described)
+    assert not announces_head(described | {"num_nextn_predict_layers": 0})
+    assert not announces_head({"model_type": "llama"})
+
+
+def test_the_first_of_several_heads_is_taken():
+    names = [f"model.layers.{i}.{part}.weight" for i in (10, 9) for part in ("enorm", "mlp.gate")]
+    config = {"model_type": "glm4_moe"}
+    assert list(head_names(config, names)) == names[2:]
+    assert trunk_names(config, [*names, "model.layers.1.mlp.gate.weight"]) == [
+        "model.layers.1.mlp.gate.weight"
+    ]

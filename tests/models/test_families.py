@@ -14,7 +14,6 @@ from tests.models import tiny_families
 from tests.models.test_port import (
     ORACLE,
     TOKENS,
-    both_back_ends,
     draft_logits,
     our_logits,
     relative_error,
@@ -52,19 +51,22 @@ def drafts_of(trunk, tensors, prompt, norms="auto"):
     return draft_logits(drafter, prompt, steps=3, chunk=5)
 
 
-@both_back_ends
-def test_original_trunk_matches_mlx_lm(folder, kernels):
-    trunk = load(folder, kernels=kernels, head=False)[0].trunk
-    assert relative_error(our_logits(trunk), stock_logits(folder)) < 1e-4
+def test_original_trunk_matches_mlx_lm(name, folder, loaded, tmp_path):
+    # mlx-lm drops DeepSeek's head only from a model with the real one's 61 layers.
+    expected = stock_logits(tiny_families.write_original(tmp_path, CONFIGS[name], head=False))
+    for model, _ in (loaded, load(folder, kernels="reference", head=False)):
+        assert relative_error(our_logits(model.trunk), expected) < 1e-4
 
 
 def test_quantized_conversion_matches_mlx_lm(name, tmp_path):
-    folder = tiny_families.write_converted(tmp_path, CONFIGS[name])
+    # The cpu back end's 8-bit activations would tip a choice of experts or positions.
+    no_choices = {"num_experts_per_tok": 12, "n_group": 1, "topk_group": 1, "index_topk": 64}
+    folder = tiny_families.write_converted(tmp_path, CONFIGS[name] | no_choices)
     expected = stock_logits(folder)
-    reference, default = (load(folder, kernels=k, head=False)[0] for k in ("reference", "auto"))
-    assert relative_error(our_logits(reference.trunk), expected) < 1e-4
-    # The cpu back end's 8-bit activations can tip a router, so it is held to its typical row.
-    assert np.median(list(map(relative_error, our_logits(default.trunk), expected))) < 0.05
+    for kernels in ("reference", "auto"):
+        trunk = load(folder, kernels=kernels, head=False)[0].trunk
+        tolerance = 0.05 if trunk.kernels.name == "cpu" else 1e-4
+        assert relative_error(our_logits(trunk), expected) < tolerance
 
 
 def test_head_matches_another_implementation_for_three_steps(name, loaded):

@@ -54,7 +54,7 @@ LATENT = SIGMOID_MOE | {
 }
 YARN = {
     "type": "yarn",
-    "factor": 40.0,
+    "factor": 32.0,
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
     "beta_fast": 32.0,
@@ -128,7 +128,14 @@ CONFIGS = {
         "layers_block_type": ["mamba", "moe", "mamba", "attention", "moe", "mamba"],
         "mtp_layers_block_type": ["attention", "moe"],
     },
-    "mimo": COMMON | {"model_type": "mimo", "attention_bias": True, "num_nextn_predict_layers": 1},
+    "mimo": COMMON
+    | {
+        "model_type": "mimo",
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "attention_bias": True,
+        "num_nextn_predict_layers": 1,
+    },
 }
 # mlx-lm cannot run this one: its second layer has no indexer, and uses the first's choice.
 SHARED_INDEXER = GLM5 | {"indexer_types": ["full", "shared"]}
