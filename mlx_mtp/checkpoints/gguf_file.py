@@ -110,6 +110,7 @@ class _Header:
         self.file = file
         self.size = file.seek(0, os.SEEK_END)
         file.seek(0)
+        self.bytes_left = _MOST_HEADER_BYTES
 
     def parse(self) -> Gguf:
         if self.file.read(4) != _MAGIC:
@@ -153,7 +154,7 @@ class _Header:
         return self._text() if kind == _STRING else self._number(_NUMBERS[kind])
 
     def _text(self) -> str:
-        return self._bytes(self._number("Q")).decode(errors="replace")
+        return self._bytes(int.from_bytes(self._bytes(8), "little")).decode(errors="replace")
 
     def _number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._bytes(struct.calcsize(f"<{code}")))[0]
@@ -164,7 +165,8 @@ class _Header:
         return int(count)
 
     def _bytes(self, count: int) -> bytes:
-        if self.file.tell() + count > _MOST_HEADER_BYTES:
+        self.bytes_left -= count
+        if self.bytes_left < 0:
             raise self._oversized()
         if len(data := self.file.read(count)) < count:
             raise MTPError(f"{self.path} is cut off within its header. Download it again.")

@@ -165,11 +165,12 @@ def _renamed(
     gguf: Gguf, name: str, rest: str, names: dict[str, str], prefix: str
 ) -> dict[str, Deferred]:
     tensor, stem = gguf.tensors[name], rest.removesuffix(".weight")
+    dtype = mx.float32 if tensor.type == "F32" else mx.bfloat16
     if stem == "ffn_gate_up_exps":
         experts, rows, columns = tensor.shape
         return {
             f"{prefix}mlp.switch_mlp.{part}_proj.weight": Deferred(
-                (experts, rows // 2, columns), mx.bfloat16, partial(_read_half, tensor, half)
+                (experts, rows // 2, columns), dtype, partial(_read_half, tensor, dtype, half)
             )
             for half, part in enumerate(("gate", "up"))
         }
@@ -180,7 +181,6 @@ def _renamed(
         )
     shapes = {"ssm_conv1d": (*tensor.shape, 1), "ffn_gate_inp_shexp": (1, tensor.shape[-1])}
     shape = shapes.get(stem, tensor.shape)
-    dtype = mx.float32 if tensor.type == "F32" else mx.bfloat16
 
     def read() -> mx.array:
         return _restored(gguf, stem, tensor.read(dtype)).reshape(shape)
@@ -188,8 +188,8 @@ def _renamed(
     return {prefix + names[stem] + rest.removeprefix(stem): Deferred(shape, dtype, read)}
 
 
-def _read_half(tensor: GgufTensor, half: int) -> mx.array:
-    return mx.split(tensor.read(mx.bfloat16), 2, axis=1)[half]
+def _read_half(tensor: GgufTensor, dtype: mx.Dtype, half: int) -> mx.array:
+    return mx.split(tensor.read(dtype), 2, axis=1)[half]
 
 
 def _restored(gguf: Gguf, stem: str, tensor: mx.array) -> mx.array:

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlx_mtp.cache.plan import size_text
 from mlx_mtp.checkpoints import catalog, hub
 from mlx_mtp.checkpoints.head_download import head_at, names_in
 from mlx_mtp.checkpoints.head_files import (
@@ -29,7 +30,6 @@ from mlx_mtp.checkpoints.head_places import (
 from mlx_mtp.checkpoints.head_probe import LEAST_USEFUL, ProbeRecord, acceptance
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.errors import MTPError, logger, notify
-from mlx_mtp.models.head import MTPHead
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import WeightsError
 
@@ -62,13 +62,6 @@ class HeadSearch:
             notify(self.why_none())
         return found.drafter if found else None
 
-    def load_named(self, head: str) -> MTPHead:
-        return self.named(head).drafter.head
-
-    def load_any(self) -> MTPHead | None:
-        drafter = self.find_drafter(True)
-        return drafter.head if drafter else None
-
     def named(self, head: str) -> Found:
         """The head at a path or hub id, or an error."""
         theirs, ours = catalog.base_model(head), catalog.base_model(self.source)
@@ -78,7 +71,7 @@ class HeadSearch:
                 f"{self._where_to_get_one()}"
             )
         found = self._at(head)
-        if found.files.is_ours and not self._was_made_for_trunk(found.files):
+        if "trunk" in found.files.metadata and not self._was_made_for_trunk(found.files):
             notify(
                 f"{head} was trained for another model ({found.files.metadata.get('model')}), so "
                 "few of its drafts may be accepted. Train one for this model with "
@@ -195,7 +188,7 @@ class HeadSearch:
         if self.confirm(repo, size) if self.confirm else is_modest:
             return True
         raise MTPError(
-            f"The head in {repo} was not downloaded ({size / 1e9:.1f} GB). "
+            f"The head in {repo} was not downloaded ({size_text(size)}). "
             f"To fetch it, pass --head {repo}."
         )
 

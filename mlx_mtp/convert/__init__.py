@@ -1,0 +1,1 @@
+"""Making an MLX model that keeps its head."""
