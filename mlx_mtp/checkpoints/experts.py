@@ -30,5 +30,7 @@ def stack_experts(tensors: dict[str, mx.array]) -> dict[str, mx.array]:
     for key, experts in separate.items():
         if len({expert.shape for expert in experts.values()}) > 1 or max(experts) >= len(experts):
             raise WeightsError(f"the experts of {key} are incomplete or differ in shape")
-        result[key] = mx.stack([experts[index] for index in range(len(experts))])
+        in_order = [experts[index] for index in range(len(experts))]
+        # They are still unread, and a GPU that waits for a slow disk times out.
+        result[key] = mx.stack(in_order, stream=mx.Device(mx.cpu))
     return result

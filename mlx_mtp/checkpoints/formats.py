@@ -39,9 +39,8 @@ class Format(NamedTuple):
 def format_of(config: Mapping[str, Any], model_name: str = "The model") -> Format:
     """The format of most of the weights, or an error if we do not read it."""
     settings = {**(config.get("text_config") or {}), **config}
-    theirs = settings.get("quantization_config")
-    ours = settings.get("quantization")
-    if not all(isinstance(each or {}, dict) for each in (ours, theirs)):
+    ours, theirs = (settings.get(key) or {} for key in ("quantization", "quantization_config"))
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
         raise MTPError(f"{model_name} has unreadable quantization settings. Download it again.")
     if ours or (theirs and "quant_method" not in theirs):
         ours = ours or theirs

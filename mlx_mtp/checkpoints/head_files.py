@@ -123,6 +123,9 @@ def head_tensors(trunk: Trunk, tensors: dict[str, mx.array], norms: str) -> dict
     names = _renamed(_layouts(type(trunk)), tensors)
     if not names:
         raise WeightsError(f"the tensor {trunk.head_layout.marker} is missing")
+    is_unstacked = any(".experts.0." in name for name in names)
+    if norms == "auto" and is_unstacked and trunk.head_layout.raw_if_unstacked:
+        norms = "raw"
     own = stack_experts(to_mlx({new: tensors[old] for old, new in names.items()}))
     return with_gains(own, norms) if trunk.zero_centred_norms or norms != "auto" else own
 

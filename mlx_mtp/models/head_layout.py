@@ -16,6 +16,8 @@ class HeadLayout:
     renames: Mapping[str, str] = field(default_factory=lambda: {EMBEDDING_NORM: EMBEDDING_NORM})
     # Whether `fc` takes the hidden state before the embedding.
     hidden_first: bool = False
+    # Whether a tensor for each expert marks an original file, and so norms stored minus 1.
+    raw_if_unstacked: bool = False
 
     @property
     def marker(self) -> str:

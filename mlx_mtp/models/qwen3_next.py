@@ -8,12 +8,15 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_mtp.kernels.operands import Matrix
+from mlx_mtp.models.head_layout import HeadLayout
 from mlx_mtp.models.qwen3_5 import Qwen35
 from mlx_mtp.models.weights import Weights
 
 
 class Qwen3Next(Qwen35):
     always_has_head = True
+    # The test of a head's norms by their values rests on figures from Qwen3.5 and later.
+    head_layout = HeadLayout(raw_if_unstacked=True)
     published_sampling: ClassVar[Mapping[bool, Mapping[str, float]]] = {}
 
     @classmethod

@@ -144,9 +144,13 @@ def test_every_other_family_builds_and_runs_with_its_head(real_checkpoints, name
     assert trunk.logits(output).shape == (3, config["vocab_size"])
 
 
-def test_no_folder_is_left_untested(real_checkpoints):
-    names = {path.name for path in real_checkpoints.iterdir() if path.is_dir()}
-    assert {n for n in names if "Qwen3." not in n and "gemma" not in n} == set(OTHER_FAMILIES)
+def test_every_remaining_config_builds(real_checkpoints):
+    listed = {path.parent for path in real_checkpoints.glob("*/*tensors.tsv")}
+    rest = {path.parent for path in real_checkpoints.glob("*/config.json")} - listed
+    rest = [folder for folder in rest if folder.name not in OTHER_FAMILIES]
+    assert len(rest) >= 5
+    for folder in rest:
+        assert trunk_of(folder).layers
 
 
 def test_a_config_that_counts_no_head_announces_none():

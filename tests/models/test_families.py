@@ -82,6 +82,22 @@ def test_layers_that_share_an_indexer_match_transformers(tmp_path):
     assert not np.allclose(logits, ORACLE["glm_moe_dsa"]["logits"], atol=1e-2)
 
 
+def test_an_original_qwen3_next_head_is_raw_whatever_its_values(tmp_path):
+    config = CONFIGS["qwen3_next"]
+    trunk = load(tiny_families.write_original(tmp_path, config), head=False)[0].trunk
+    stored = stored_head(config) | {"mtp.pre_fc_norm_embedding.weight": mx.full((64,), 0.25)}
+    assert build_head(trunk, stored, "auto").pre_fc_norm_embedding.gain.tolist() == [1.25] * 64
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_missing_indexer_tensor_is_an_error(tmp_path, layer):
+    config = CONFIGS["glm_moe_dsa"]
+    tensors = original_tensors(config)[0]
+    del tensors[f"model.layers.{layer}.self_attn.indexer.wk.weight"]
+    with pytest.raises(MTPError, match=rf"layers\.{layer}\.self_attn\.indexer"):
+        load(tiny.write_checkpoint(tmp_path, config, tensors))
+
+
 def test_head_in_converted_form_drafts_the_same(name, loaded):
     trunk, stored = loaded[0].trunk, stored_head(CONFIGS[name])
     own = head_tensors(trunk, stored, "auto")
