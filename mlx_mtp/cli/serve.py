@@ -89,9 +89,9 @@ def run(args: argparse.Namespace) -> int:
         server = Server(model, tokenizer, settings, listener)
 
         def on_signal(*_: object) -> None:
+            server.stop()
             # Not `say`: the signal may have arrived inside a write to stderr.
             os.write(2, b"mlx-mtp: finishing the open requests. Ctrl+C ends them now.\n")
-            server.stop()
 
         previous = {s: signal.signal(s, on_signal) for s in (signal.SIGINT, signal.SIGTERM)}
         say(

@@ -72,12 +72,13 @@ class App:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http = HTTPRequest(scope | {"app": self}, receive)
+        scope["app"] = self  # so that the router raises for an unknown route, and does not answer
+        http = HTTPRequest(scope, receive)
         try:
             self._guard.check_source(http.headers)
         except Refusal as refusal:
             return await self._refuse(http, refusal, send)
-        await self._with_cors(http.scope, receive, send)
+        await self._with_cors(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HTTPRequest(scope, receive)

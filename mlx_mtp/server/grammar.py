@@ -84,20 +84,22 @@ def _call_rules(vocabulary: Vocabulary, tools: Sequence[Tool]) -> list[str]:
     before, after = vocabulary.around_name
     inner = set(vocabulary.markup.values()) - {*vocabulary.end_ids, vocabulary.markup.get(end)}
     free = f"(TEXT | <[{','.join(map(str, sorted(inner)))}]>)*" if inner else "TEXT?"
+    closing = literal(end)
     names = [f"tool{number}" for number in range(len(tools))]
     rules = [
-        f"call: {literal(start + before)} ({' | '.join(names)}) {literal(end)}",
-        f"free: {free}",
+        f"call: {literal(start + before)} ({' | '.join(names)})",
+        # An end marker that is plain text is part of the free text.
+        f"free: {free} {closing if end in vocabulary.markup else ''}",
         r'words[lazy]: /(?s:.*)/ "\n</parameter>"',
     ]
     for name, tool in zip(names, tools, strict=True):
         if not tool.is_strict:
             arguments = "free"
         elif before.endswith("<function="):
-            arguments = " ".join([*_xml_parameters(tool), _quoted("\n</function>\n")])
+            arguments = " ".join([*_xml_parameters(tool), _quoted("\n</function>\n"), closing])
         elif before.endswith('{"name": "') and end:
             parameters = _json({"type": "object"} | tool.parameters)
-            arguments = " ".join([_quoted(', "arguments": '), parameters, _quoted("}\n")])
+            arguments = " ".join([_quoted(', "arguments": '), parameters, _quoted("}\n"), closing])
         else:
             raise Refusal("strict is not supported for this model's tools. Turn it off.", "tools")
         rules.append(f"{name}: {_quoted(tool.name + after)} {arguments}")

@@ -13,11 +13,6 @@ _TOTALS = {
     "accepted": ("accepted_tokens", "Drafts kept"),
     "rounds": ("rounds", "Rounds, counted once for each answer in them"),
 }
-_GAUGES = {
-    "running_requests": "Requests in a slot",
-    "queued_requests": "Requests waiting for a slot",
-    "prompt_cache_bytes": "The prefix cache's size",
-}
 
 
 class Metrics:
@@ -27,7 +22,11 @@ class Metrics:
             field: Counter(f"mlx_mtp_{name}", meaning, registry=registry)
             for field, (name, meaning) in _TOTALS.items()
         }
-        self._gauges = [Gauge(f"mlx_mtp_{n}", m, registry=registry) for n, m in _GAUGES.items()]
+        self.running = Gauge("mlx_mtp_running_requests", "In a slot", registry=registry)
+        self.queued = Gauge("mlx_mtp_queued_requests", "Waiting for a slot", registry=registry)
+        self.cache_bytes = Gauge(
+            "mlx_mtp_prompt_cache_bytes", "As of the last answer's end", registry=registry
+        )
         self._requests = Counter(
             "mlx_mtp_requests", "Requests by outcome", ["route", "status"], registry=registry
         )
@@ -46,7 +45,3 @@ class Metrics:
 
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
-
-    def show(self, running: int, queued: int, cache_bytes: int) -> None:
-        for gauge, value in zip(self._gauges, (running, queued, cache_bytes), strict=True):
-            gauge.set(value)

@@ -41,6 +41,9 @@ class Preparer:
 
     def prepare(self, request: Request) -> Prepared:
         prompt, is_open = self.encode(request)
+        asks_to_think = request.thinking or request.thinking_budget or request.effort in _EFFORTS
+        if asks_to_think and not self._tokenizer.has_thinking:
+            notify_once("A request asked for reasoning, which this model does not have.")
         options = self._sampling(request, len(prompt), is_open) | self._settings.engine
         if request.depth is not None:
             options["depth"] = request.depth
@@ -102,9 +105,8 @@ class Preparer:
         if thinking is None and request.thinks_by_default and request.effort:
             thinking = request.effort != "none"
         if not self._template_reads("enable_thinking"):
-            if thinking and not self._tokenizer.has_thinking:
-                notify_once("A request asked for reasoning, which this model does not have.")
-        elif thinking is not None:
+            return options | request.template_options
+        if thinking is not None:
             options["enable_thinking"] = thinking
         elif not request.thinks_by_default:
             options.setdefault("enable_thinking", False)
@@ -141,7 +143,7 @@ class Preparer:
     def _sampling(self, request: Request, prompt_length: int, is_thinking: bool) -> Json:
         # Drawn here, so that an answer that must start again draws the same tokens.
         defaults = {"seed": secrets.randbelow(2**31), **self._model.default_sampling(is_thinking)}
-        settings = defaults | self._settings.sampling | request.sampling
+        settings: Json = defaults | self._settings.sampling | request.sampling
         for token in settings.get("logit_bias") or ():
             check_number("A token id in logit_bias", token, 0, self.vocabulary.size - 1, True)
         penalties: Json = {}
@@ -203,7 +205,7 @@ def _with_one_system_message(messages: list[Json]) -> list[Json]:
     """
     merged: list[Json] = []
     for message in messages:
-        previous = merged[-1] if merged else {"role": None}
+        previous: Json = merged[-1] if merged else {"role": None}
         if message["role"] != "system" or not merged:
             merged.append(dict(message))
         elif previous["role"] == "system":

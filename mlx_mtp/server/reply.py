@@ -103,7 +103,8 @@ class Reply:
 
     def _calls_left_in_reasoning(self) -> list[ToolCall]:
         """Qwen at times ends on a call without closing its thinking, which would stall an agent."""
-        splitter, calls = ToolSplitter(self._vocabulary.tokenizer, self._prepared.tools), []
+        splitter = ToolSplitter(self._vocabulary.tokenizer, self._prepared.tools)
+        calls: list[ToolCall] = []
         for part in splitter.push(self._reasoning, "stop"):
             calls = [*calls, part] if isinstance(part, ToolCall) else []
         return calls

@@ -11,6 +11,7 @@ from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.errors import MTPError, notify
 from mlx_mtp.server.app import App
 from mlx_mtp.server.guard import is_loopback
+from mlx_mtp.server.request import Request
 from mlx_mtp.server.scheduler import Scheduler
 from mlx_mtp.server.settings import Settings
 
@@ -39,11 +40,14 @@ class Server:
     def __init__(
         self, model: Model, tokenizer: Any, settings: Settings, listener: socket.socket
     ) -> None:
-        # A flag that does not suit the model fails now, and not in every request.
-        start_answer(model, tokenizer, [0], 1, **settings.engine).close()
         self.scheduler = Scheduler(model, tokenizer, settings)
         self.app = App(model, tokenizer, self.scheduler, settings)
         self._listener = listener
+        # A flag that does not suit the model is reported now, and not by every request.
+        hello = [{"role": "user", "content": "Hi"}] if tokenizer.has_chat_template else []
+        trial = self.app.preparer.prepare(Request(messages=hello, prompt="Hi"))
+        options = trial.options | {"thinking_budget": settings.thinking_budget}
+        start_answer(model, tokenizer, trial.prompt, 1, **options).close()
         config = uvicorn.Config(
             self.app,
             lifespan="off",

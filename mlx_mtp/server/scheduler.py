@@ -86,7 +86,8 @@ class Scheduler:
                 self._admit()
                 if self._running:
                     self._step()
-                self.metrics.show(len(self._running), len(self._waiting), self.prompt_cache.nbytes)
+                self.metrics.running.set(len(self._running))
+                self.metrics.queued.set(len(self._waiting))
             self._receive()
             for job in [*self._running, *self._waiting]:
                 self._end(job, Refusal("The server is shutting down.", status=503))
@@ -194,6 +195,7 @@ class Scheduler:
         except Exception as error:
             notify(f"The prefix cache was emptied after an error ({first_line(error)}).")
             self.prompt_cache.clear()
+        self.metrics.cache_bytes.set(self.prompt_cache.nbytes)
 
 
 def _repeating(prompt_length: int, written: list[int]) -> LogitsProcessor:

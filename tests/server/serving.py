@@ -11,6 +11,7 @@ from functools import cached_property
 from http.client import HTTPConnection
 
 import anthropic
+import mlx.core as mx
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -201,6 +202,7 @@ def serving(folder, change=lambda model: model, **settings):
         threading.current_thread().served = served = Served(server)
         started.put(served)
         server.run()
+        mx.clear_streams()  # or MLX may still be ending this thread as Python exits
 
     with pytest.MonkeyPatch.context() as patch:
         mine = threading.current_thread

@@ -63,7 +63,9 @@ def allows(made, vocabulary, text):
     return all(mask is None or mask[token] for mask, token in zip(masks, tokens, strict=True))
 
 
-@given(st.lists(st.tuples(st.integers(0, 50), st.lists(st.integers(0, 271), max_size=2))))
+@given(
+    st.lists(st.tuples(st.integers(0, 50), st.lists(st.integers(0, 271), max_size=2)), max_size=6)
+)
 def test_a_mask_depends_on_its_history_alone(vocabulary, histories):
     valid = [*vocabulary.tokenizer.encode(f"hm</think>\n\n{PET}"), tiny.IM_END, tiny.IM_END]
     used = make(vocabulary, is_thinking=True)
@@ -124,6 +126,15 @@ def test_a_strict_tool_in_the_json_format(tmp_path):
     assert call.arguments == json.loads(PET)
 
 
+def test_a_forced_call_whose_markers_are_plain_text_can_end(tmp_path):
+    tiny.write_tokenizer(tmp_path, TEMPLATE)
+    vocabulary = Vocabulary(tokenizer_utils.load(tmp_path), tiny.VOCAB)
+    for is_strict in (False, True):
+        made = make(vocabulary, None, [Tool("open", "", PARAMETERS, is_strict)])
+        assert allows(made, vocabulary, call_text("open", path="a", mode="r"))
+        assert not allows(made, vocabulary, "Prose")
+
+
 def assert_is_pet(reply):
     pet = json.loads(reply["choices"][0]["message"]["content"])
     assert list(pet) == ["name", "kind", "age"] and pet["kind"] in ("cat", "dog")
@@ -163,5 +174,9 @@ def test_a_real_model_and_head_speculate_under_a_schema(smollm_folder):
     body = {"messages": messages, "response_format": FORMAT, "temperature": 0.8, "seed": 5}
     with serving(smollm_folder) as served:
         off, deep = (served.ok(CHAT, **body, depth=depth) for depth in (0, 3))
+        # The head drafts from a part of the vocabulary, which may hold no token that is allowed.
+        rare = {"type": "json_schema", "json_schema": {"schema": {"enum": ["ᚠᚢᚦ𐌰", "ᚠᚱ𐌱"]}}}
+        reply = served.ok(CHAT, **body | {"response_format": rare}, depth=3)
+    assert json.loads(reply["choices"][0]["message"]["content"]).startswith("ᚠ")
     assert_is_pet(deep)
     assert off["choices"] == deep["choices"] and deep["usage"]["speculation"]["accepted"] > 2

@@ -234,5 +234,7 @@ def test_settings_are_defaults_and_a_template_without_tools_refuses_them(tmp_pat
         assert (stats["generated_tokens"], stats["seed"]) == (5, 3)
         assert len(stats["acceptance_by_position"]) == 2
         assert "Hey" in served.prompt and "mirostat_tau" in notices()
+        unlimited = served.ok(CHAT, messages=HELLO, logit_bias=NO_END, max_tokens=-1)
+        assert unlimited["usage"]["completion_tokens"] == 5
         status, reply = served.call(CHAT, {"messages": HELLO, "tools": [function_tool()]})
         assert (status, reply["error"]["param"]) == (400, "tools")

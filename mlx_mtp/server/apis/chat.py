@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field
 
 from mlx_mtp.chat.tools import ToolCall
 from mlx_mtp.server.apis import common, openai
-from mlx_mtp.server.apis.common import Arguments, Content, Count, Part, new_id
+from mlx_mtp.server.apis.common import Arguments, Content, Limit, Part, new_id
 from mlx_mtp.server.apis.openai import Flat
 from mlx_mtp.server.request import Effort, Event, Finish, Json, Reasoning, Request, Text
 
@@ -30,11 +30,11 @@ class _Message(Part):
     reasoning: Content = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[_PastCall] = []
     tool_call_id: str = ""
+    name: str = ""
 
     def for_template(self) -> Json:
         message: Json = {"role": self.role.replace("developer", "system"), "content": self.content}
-        if self.role == "tool":
-            message["tool_call_id"] = self.tool_call_id
+        message |= self.model_dump(include={"tool_call_id", "name"}, exclude_unset=True)
         # A client that shows thinking inline sends it back so, and the template takes it out.
         if self.role == "assistant" and (self.reasoning or not self.content.startswith("<think>")):
             message["reasoning_content"] = self.reasoning
@@ -56,8 +56,8 @@ class ChatBody(common.Body):
     neutral = {"n": (1,), "modalities": (["text"],), "verbosity": ("medium",)}
 
     messages: list[_Message] = Field(min_length=1)
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: Limit = None
+    max_completion_tokens: Limit = None
     stop: common.Stops = []
     logprobs: bool = False
     top_logprobs: common.Rivals = 0

@@ -54,6 +54,8 @@ def listed(value: object) -> object:
 Content = Annotated[str, BeforeValidator(text_of)]
 Arguments = Annotated[Json, BeforeValidator(_arguments)]
 Count = Annotated[int, Field(ge=1)]
+# Clients of other local servers send -1 for no limit.
+Limit = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
 Rivals = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stops = Annotated[

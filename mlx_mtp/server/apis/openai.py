@@ -34,7 +34,7 @@ Flat = BeforeValidator(_flat)
 
 class Format(Part):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Schema | None = Field(None, alias="schema")
+    json_schema: Schema | None = Field(default=None, alias="schema")
 
     def enforced(self) -> Schema | None:
         if self.type == "text":
@@ -69,7 +69,7 @@ class ToolChoice(Part):
 class ReasoningOptions(Part):
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     summary: str = "none"
 
     def settings(self, thinking_budget: int | None) -> Json:
