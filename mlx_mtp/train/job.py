@@ -76,9 +76,11 @@ def train_head(
     curriculum = _curriculum(trunk, tokenizer, documents, schedule, workspace_folder(output))
 
     def write(parameters: Parameters, path: Path) -> dict[str, mx.array]:
-        tensors = quantize_tensors({k: v.astype(mx.float16) for k, v in parameters.items()})
-        tensors |= start.experts
-        # A head that was trained for the whole vocabulary keeps it.
+        # A router's small errors would change which experts run.
+        routers = {key: value for key, value in parameters.items() if ".gate." in key}
+        rest = {k: v.astype(mx.float16) for k, v in parameters.items() if k not in routers}
+        tensors = quantize_tensors(rest) | routers | start.experts
+        # A head that came with no list of tokens to draft is given none.
         is_narrow = start.draft_ids is not None or not schedule.adapts
         if is_narrow and trunk.vocab_size > _DRAFT_TOKENS and trunk.hidden_size % 32 == 0:
             draft_ids = commonest_tokens(curriculum.training(), _DRAFT_TOKENS, start.draft_ids)

@@ -38,10 +38,12 @@ class _FreshWeights(Weights):
 class _UnpackingWeights(Weights):
     """Puts back each matrix that the head asks for: as floats, or quantized if it holds experts."""
 
-    def matrix(self, name: str, shape: tuple[int, ...], has_bias: bool = False) -> Matrix:
+    def matrix(
+        self, name: str, shape: tuple[int, ...], has_bias: bool = False, as_is: bool = False
+    ) -> Matrix:
         holds_experts = len(shape) > 2
         self.quantize_to = _EXPERT_BITS if holds_experts else 0
-        matrix = super().matrix(name, shape, has_bias)
+        matrix = super().matrix(name, shape, has_bias, as_is)
         parts = {"weight": matrix.weight, "scales": matrix.scales, "biases": matrix.biases}
         if not holds_experts:
             parts = {"weight": matrix.rows(mx.arange(shape[0]))}

@@ -19,6 +19,7 @@ from mlx_mtp.train.user_data import examples_from, read_documents
 from mlx_mtp.train.workspace import Workspace
 from tests import tiny
 from tests.cli.running import assert_clean_error, run_command
+from tests.models import tiny_families
 
 TEXTS = ["the quick brown fox jumps", "over the lazy dog, twice"]
 BRIEF = ("--tokens", 200, "--draft-steps", 2)
@@ -96,15 +97,20 @@ def test_adapting_starts_from_what_qwens_head_drafts(tmp_path, moe):
     assert bool(start.experts) == moe
 
 
+def head_output(model, example):
+    hidden = example.hidden.astype(model.trunk.embed(model.trunk.kernels, example.tokens).dtype)
+    batch = Batch(model.trunk.kernels, [model.drafter.head.make_cache()], [len(hidden)])
+    return model.drafter.run(example.tokens[1:], hidden, batch)
+
+
 def first_draft_agreement(folder, head, text):
     model, tokenizer = load(folder, head=head)
     (example,) = examples_from(model.trunk, tokenizer, [text], skip=0)
-    hidden = example.hidden.astype(
-        model.trunk.kernels.embed(example.tokens, model.trunk.lm_head).dtype
+    output = head_output(model, example)
+    guesses, picks = (
+        model.trunk.logits(x).argmax(-1) for x in (output, example.hidden.astype(output.dtype))
     )
-    batch = Batch(model.trunk.kernels, [model.drafter.head.make_cache()], [len(hidden)])
-    guesses = model.trunk.logits(model.drafter.run(example.tokens[1:], hidden, batch)).argmax(-1)
-    return (guesses[:-1] == model.trunk.logits(hidden).argmax(-1)[1:]).mean()
+    return (guesses[:-1] == picks[1:]).mean()
 
 
 def test_fast_arithmetic_gives_stock_gradients(float_model):
@@ -162,6 +168,20 @@ def test_a_models_own_head_adapts_around_its_experts(train, tmp_path):
     experts = start_from(model.trunk, model.drafter.head.stored_tensors()).experts
     saved = find_in([output]).tensors()
     assert experts and all(mx.array_equal(saved[key], value) for key, value in experts.items())
+
+
+@pytest.mark.parametrize("name", tiny_families.CONFIGS)
+def test_each_family_adapts_or_says_that_it_cannot(train, tmp_path, name):
+    folder = tiny_families.write_original(tmp_path / name, tiny_families.CONFIGS[name])
+    result = train("head.safetensors", "--model", folder, "--adapt", *BRIEF, "--epochs", 1)
+    model, tokenizer = load(folder)
+    if not model.trunk.can_train_head:
+        assert result.status == 1 and "cannot train or adapt" in result.err
+        return
+    adapted, _ = load(folder, head=tmp_path / "head.safetensors")
+    (example,) = examples_from(model.trunk, tokenizer, TEXTS[:1], skip=0)
+    before, after = (head_output(each, example).flatten() for each in (model, adapted))
+    assert np.corrcoef(before, after)[0, 1] > 0.9
 
 
 def test_a_stopped_run_leaves_a_head_before_its_data_is_complete(
