@@ -54,7 +54,7 @@ def growth_report(growth: Growth, decode: Callable[[list[int]], str]) -> Documen
 
 def _row(arms: Sequence[Arm], step: Step, number: int) -> Row:
     drafting, first, sound = arms[-1], step[0].runs, without_loops(step)
-    figures = {}
+    figures: dict[str, Row] = {}
     for arm, run in first.items():
         stats = total(arm, sound if arm.cached else step[:1])
         figures[arm.name] = {
@@ -167,8 +167,9 @@ def _agent_verdict(growth: Growth, rows: list[Row]) -> str:
     drafting, last = growth.arms[-1], next((r for r in rows[::-1] if r["sooner"]), None)
     if last is None:
         return "no turn ran cold, so there is nothing to compare."
+    new = last["prompt_tokens"] - last["arms"][drafting.with_cache().name]["cached_tokens"]
     verdict = (
-        f"turn {last['step']}, of {last['prompt_tokens']:,} tokens, starts "
+        f"turn {last['step']}, with {new:,} new tokens of {last['prompt_tokens']:,}, starts "
         f"{last['sooner']:.1f} times sooner with the cache than cold"
     )
     both = without_loops([step[0] for step in growth.steps if drafting in step[0].runs])

@@ -71,7 +71,7 @@ class History:
                     f"This Python has no source for {name}, which the scenario reads. Use another."
                 ) from None
             yield f"# {name}.py"
-            yield from source[source.index("\ndef ") :].splitlines()
+            yield from source[source.find("\ndef ") + 1 :].splitlines()
 
     def _job(self, name: str, ending: Sequence[dict[str, str]]) -> Job:
         return Job(name, "", self._tokens(ending), self.max_tokens, self.temp)

@@ -60,7 +60,7 @@ def measure_rounds(
     on_progress: Callable[[str], None],
     clock: Clock,
 ) -> RoundCosts:
-    head = model.drafter and ScriptedHead(model.drafter)
+    head = ScriptedHead(model.drafter) if model.drafter else None
     engines = Engines(lambda: (replace(model, drafter=head), blank_tokenizer()), seed=0)
     arms = [OFF, *(Arm.fixed(depth) for depth in _DEPTHS if head)]
     job = Job("rounds", "", tuple(range(PROMPT_TOKENS)), tokens)

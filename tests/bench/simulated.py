@@ -2,7 +2,6 @@
 
 import math
 import random
-from os.path import commonprefix
 
 from mlx_mtp.bench.findings import find
 from mlx_mtp.bench.ladder import Ladder
@@ -49,7 +48,7 @@ class SimulatedEngines:
         prefill_tps, decode_tps = self.stock if arm == STOCK else self.ours
         decode_tps *= self.speedups.get(arm.name, 1) * math.exp(self.random.gauss(0, self.noise))
         known = self.prompts.get(arm, ()) if arm.cached else ()
-        cached, self.prompts[arm] = len(commonprefix([known, job.prompt[:-2]])), job.prompt
+        cached, self.prompts[arm] = shared_length(known, job.prompt[:-2]), job.prompt
         prefill_s = (len(job.prompt) - 1 - cached) / prefill_tps * (1.1 if arm.drafts else 1)
         length = job.max_tokens
         stats = Stats(
@@ -73,3 +72,9 @@ class SimulatedEngines:
     def report(self, prompts=None, **settings):
         measured = self.measure(prompts, **{"depths": (1, 2, 3)} | settings)
         return ladder_report(measured, find(measured, self.tokenizer.decode))
+
+
+def shared_length(a, b):
+    return next(
+        (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )

@@ -36,7 +36,7 @@ def simulate(dense):
 
 
 def test_an_agents_turns_read_only_what_is_new(bench, tmp_path):
-    flags = ("--turns", 3, "--turn-tokens", 200, "--depths", 2, "--markdown", tmp_path / "a.md")
+    flags = ("--turns", 3, "--opening-tokens", 200, "--depths", 2, "--markdown", tmp_path / "a.md")
     result = bench("--agent", "--json", *flags)
     data = json.loads(result.out)
     assert result.status == 0 and data["notes"][-1] == "Every arm wrote the same tokens."
@@ -62,7 +62,7 @@ def test_a_sweep_asks_the_same_questions_at_each_length(bench, tmp_path):
     assert short["arms"]["off"]["peak_memory_gb"] < long["arms"]["off"]["peak_memory_gb"]
 
 
-def test_the_default_is_ten_turns_of_4000_tokens_in_all(simulate):
+def test_the_verdict_compares_the_last_turn_with_cold(simulate):
     report, _ = simulate()
     last = report.data["rows"][-1]
     cold, cached = (last["arms"][name] for name in ("auto", "auto, cached"))
