@@ -48,6 +48,7 @@ class Prefill(NamedTuple):
     per_score: int = 0  # for each pair of a row and a position, where attention is not fused
     share_in_flight: float = 0.0  # of the layers, whose old and new caches both exist
     unpacks_kv: bool = False  # whether attention reads a float copy of a quantized cache
+    most_for_scores: int = sys.maxsize
 
 
 class Needs(NamedTuple):
@@ -177,10 +178,11 @@ class MemoryPlan:
         copied += cache.untrimmable(longest) - cache.state
         if kv_bits and prefill.unpacks_kv:
             copied += plain.growing(longest)
-        per_row = prefill.per_row + cache.per_window_token + prefill.per_score * longest
+        activations = rows * (prefill.per_row + cache.per_window_token)
+        scores = min(rows * longest * prefill.per_score, prefill.most_for_scores)
         # A pass keeps the recurrent state from before it, to undo rejected drafts.
         earlier_state = len(lengths) * cache.state
-        scratch = rows * per_row + int(copied * prefill.share_in_flight) + earlier_state
+        scratch = activations + scores + int(copied * prefill.share_in_flight) + earlier_state
         return Needs(self.weights, self.head, kv, state, self.most_snapshots * state, scratch)
 
 

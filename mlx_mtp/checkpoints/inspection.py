@@ -1,7 +1,7 @@
 """What loading would find in a checkpoint. It takes loading's own steps, and reads no matrix."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +57,10 @@ class Report:
             yield
         except MTPError as error:
             self.error = self.error or str(error)
+        except (ValueError, LookupError, ArithmeticError):
+            # Going on past loading's error can meet sizes that its checks would have kept out.
+            if self.error is None:
+                raise
 
 
 def inspect_model(source: str, revision: str | None = None, kernels: str = "auto") -> Report:
@@ -138,13 +142,14 @@ class _Inspection:
             load_tokenizer(folder, report.source, {}, [])
 
     def _holds_only_a_head(self) -> bool:
-        config, names = self.report.config, set(read_index(self.path))
-        for file in files_in(self.path):
-            with suppress(MTPError):  # it is reported when the file is opened
-                names.update(read_header(self.path / file)[0])
-        if is_assistant(config) or (not names and config.get("model_type") == "qwen3_5_mtp"):
+        config, folder = self.report.config, self.path
+        lists: list[Collection[str]] = [index] if (index := read_index(folder)) else []
+        # A file that cannot be read is reported when it is opened, and may be the trunk.
+        with suppress(MTPError):
+            lists = lists or [read_header(folder / file)[0] for file in files_in(folder)]
+        if is_assistant(config) or (not lists and config.get("model_type") == "qwen3_5_mtp"):
             return True
-        return bool(head_names(config, names)) and not trunk_names(config, names)
+        return bool(lists) and all(_is_only_a_head(config, names) for names in lists)
 
     def _lone_head(self) -> None:
         report, files = self.report, files_in(self.path)
@@ -164,7 +169,7 @@ class _Inspection:
         report, tensors = self.report, {}
         if self.path.suffix == ".safetensors":
             tensors = read_tensors([self.path])
-        if not head_names({}, tensors) or trunk_names({}, tensors):
+        if not _is_only_a_head({}, tensors):
             raise MTPError(
                 f"{report.source} is neither a GGUF nor a head's file. "
                 "Pass the model's folder, which holds config.json."
@@ -240,6 +245,10 @@ class _Inspection:
             report.notes.append(f"Stock MLX stands in for {', '.join(gaps)}.")
         if not trunk.row_invariant:
             report.notes.append("Stock MLX runs this family's attention or state-space layers.")
+
+
+def _is_only_a_head(config: dict[str, Any], names: Collection[str]) -> bool:
+    return bool(head_names(config, names)) and not trunk_names(config, names)
 
 
 def _metal_gaps(trunk: Trunk) -> list[str]:

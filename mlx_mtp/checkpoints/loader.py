@@ -1,11 +1,11 @@
 """Loading a model: its files, trunk, head and tokenizer."""
 
-import hashlib
+import logging
 import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from mlx_lm import tokenizer_utils
 
 from mlx_mtp.cache.plan import OVERRIDE, MemoryPlan, size_text
 from mlx_mtp.checkpoints import hub
-from mlx_mtp.checkpoints.arrays import arrays_in, materialize
+from mlx_mtp.checkpoints.arrays import materialize
 from mlx_mtp.checkpoints.assistant import find_assistant
 from mlx_mtp.checkpoints.catalog import SMALL_MODEL
 from mlx_mtp.checkpoints.defaults import (
@@ -24,91 +24,32 @@ from mlx_mtp.checkpoints.defaults import (
     eos_ids,
     read_generation_config,
 )
-from mlx_mtp.checkpoints.experience_file import experience_path, read_experience, write_experience
+from mlx_mtp.checkpoints.experience_file import experience_path, read_experience
 from mlx_mtp.checkpoints.formats import FP8_COST, format_of
 from mlx_mtp.checkpoints.gguf_file import is_gguf
 from mlx_mtp.checkpoints.head_files import fingerprint
 from mlx_mtp.checkpoints.head_norms import CONVENTIONS
 from mlx_mtp.checkpoints.head_places import CARD, side_file_patterns
 from mlx_mtp.checkpoints.head_search import HeadSearch
+from mlx_mtp.checkpoints.model import Model, digest_of_head, identity_of, report_limits
 from mlx_mtp.checkpoints.outline import hub_outline
 from mlx_mtp.checkpoints.quantized_copy import quantized_copy
 from mlx_mtp.checkpoints.sizing import imagine_trunk, open_trunk, with_drafter
 from mlx_mtp.checkpoints.stock import is_stock
-from mlx_mtp.checkpoints.tensors import read_json, weight_files
+from mlx_mtp.checkpoints.tensors import read_json
 from mlx_mtp.checkpoints.trunks import MODELOPT_FILE, read_config
 from mlx_mtp.drafters.assistant import AssistantDrafter
 from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import wired_memory
-from mlx_mtp.engine.policy import Experience
 from mlx_mtp.engine.sampling import check_number
-from mlx_mtp.errors import ContextError, MTPError, first_line, notify
+from mlx_mtp.errors import MTPError, first_line, notify
 from mlx_mtp.files import has_byte_order_mark, user_path
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.select import select_kernels
 from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.trunk import Trunk
-
-_AMPLE_CONTEXT = 8192  # with room for less, the user is told at load
-_DIGESTED_VALUES = 64
-
-
-@dataclass(frozen=True)
-class Model:
-    """What `load` returns. Pass it to `generate`; its fields are not part of the public API."""
-
-    name: str
-    folder: Path
-    trunk: Trunk = field(repr=False)
-    drafter: Drafter | None = field(default=None, repr=False)
-    configured_sampling: dict[str, float] = field(default_factory=dict, repr=False)
-    experience: Experience = field(default_factory=Experience, repr=False)
-    experience_path: Path | None = field(default=None, repr=False)
-    # Changes with the weights, the config, the adapter, the head or the kernels.
-    identity: str = field(default="", repr=False)
-    plan: MemoryPlan = field(default_factory=MemoryPlan, repr=False)
-    max_context: int | None = field(default=None, repr=False)
-    wire_memory: bool = field(default=True, repr=False)
-    tokenizer: Any = field(default=None, repr=False)
-
-    @property
-    def prompt_cache_budget(self) -> int:
-        return self.plan.prompt_cache_budget
-
-    def context_limit(self, kv_bits: int | None = None, drafting: bool = True) -> int:
-        """The most tokens, prompt and answer together."""
-        configured = (self.trunk.context_length, self.max_context)
-        return min([self.plan.ceiling(kv_bits, drafting), *filter(None, configured)])
-
-    def room_after(
-        self, prompt_length: int, kv_bits: int | None = None, drafting: bool = True
-    ) -> int:
-        """The most tokens that an answer to the prompt can have."""
-        limit = self.context_limit(kv_bits, drafting)
-        if prompt_length < limit:
-            return limit - prompt_length
-        if limit == self.trunk.context_length:
-            cause, cure = "the model's context holds", "Shorten the prompt."
-        elif limit == self.max_context:
-            cause, cure = "--max-context allows", "Shorten the prompt, or raise that limit."
-        else:
-            raise ContextError(self.plan.refusal(prompt_length, kv_bits, drafting))
-        raise ContextError(
-            f"The prompt has {prompt_length:,} tokens, and {cause} {limit:,}, the answer "
-            f"included. {cure}"
-        )
-
-    def save_experience(self) -> None:
-        if self.experience_path is not None:
-            write_experience(self.experience_path, self.experience)
-
-    def default_sampling(self, thinking: bool) -> dict[str, float]:
-        """The generation config's settings, over the publisher's if it sets no temperature."""
-        if "temp" in self.configured_sampling:
-            return dict(self.configured_sampling)
-        return {**self.trunk.published_sampling.get(thinking, {}), **self.configured_sampling}
 
 
 def load_model(
@@ -163,7 +104,7 @@ def load_model(
     with wired_memory.raised(wire_memory):
         trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
 
-    head_digest = _head_digest(trunk, drafter)
+    head_digest = digest_of_head(trunk, drafter)
     # A stock trunk has no norm of ours to go by.
     weights = config if is_stock(config) else fingerprint(trunk.norm)
     path = experience_path((weights, head_digest, plan.weights), trunk.kernels.name)
@@ -175,13 +116,13 @@ def load_model(
         configured_sampling(generation_config),
         read_experience(path),
         path,
-        _identity(folder, adapter, config, head_digest, trunk.kernels.name),
+        identity_of(folder, adapter, config, head_digest, trunk.kernels.name),
         plan,
         max_context,
         wire_memory,
         tokenizer,
     )
-    _report_limits(model)
+    report_limits(model)
     return model, tokenizer
 
 
@@ -228,7 +169,7 @@ def _check_download_fits(
 ) -> None:
     """A config need not tell how its weights are stored, so only their headers can refuse it."""
     kernels = back_end()
-    with suppress(MTPError):
+    with suppress(ValueError, LookupError, ArithmeticError):
         if imagine_trunk(config, kernels, repo)[1].can_load:
             return
     with hub_outline(repo, revision) as (folder, _):
@@ -261,34 +202,6 @@ def _rehearse(trunk: Trunk, drafter: Drafter | None) -> list[mx.array]:
     return outputs
 
 
-def _head_digest(trunk: Trunk, drafter: Drafter | None) -> str:
-    """Of the drafter's own arrays, from the start of each."""
-    seen: set[int] = set()
-    list(arrays_in(trunk, seen))
-    digest = hashlib.sha256()
-    for array in arrays_in(drafter, seen):
-        digest.update(repr(array.flatten()[:_DIGESTED_VALUES].tolist()).encode())
-    return digest.hexdigest()
-
-
-def _identity(folder: Path, adapter: Path | None, *parts: object) -> str:
-    """Weights go by their files' sizes and times, since reading them all would take seconds."""
-    files = [*weight_files(folder), *(sorted(adapter.glob("adapter*")) if adapter else [])]
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return hashlib.sha256(repr((stamps, parts)).encode()).hexdigest()[:32]
-
-
-def _report_limits(model: Model) -> None:
-    limit, asked = model.context_limit(), model.max_context
-    if limit < min(asked or _AMPLE_CONTEXT, model.trunk.context_length or sys.maxsize):
-        notify(
-            f"This machine's memory holds {limit:,} tokens of context beside {model.name}. "
-            f"For more, use --kv-bits, a smaller model or {OVERRIDE}."
-        )
-    elif asked and limit < asked:
-        notify(f"--max-context is {asked:,}, but the model's context holds only {limit:,} tokens.")
-
-
 def check_has_tokenizer(folder: Path, name: str) -> None:
     # transformers would build an empty tokenizer from the config alone.
     if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.*", "vocab.*", "*.tiktoken")):
@@ -298,6 +211,9 @@ def check_has_tokenizer(folder: Path, name: str) -> None:
 def load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list[int]) -> Any:
     check_has_tokenizer(folder, name)
     settings = {"trust_remote_code": False, **settings}
+    # It warns of model types that it lacks, which its tokenizers do not need.
+    config_log = logging.getLogger("transformers.configuration_utils")
+    was_disabled, config_log.disabled = config_log.disabled, True
     try:
         return tokenizer_utils.load(folder, settings, eos_token_ids=eos)
     except Exception as error:  # the tokenizers library raises bare Exceptions
@@ -310,3 +226,5 @@ def load_tokenizer(folder: Path, name: str, settings: dict[str, Any], eos: list[
             f"Cannot read the tokenizer in {folder} ({first_line(error)}). "
             "Download the model again."
         ) from None
+    finally:
+        config_log.disabled = was_disabled

@@ -28,6 +28,7 @@ from mlx_mtp.engine.device import usable_memory
 from mlx_mtp.errors import MTPError
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.models.batch import Batch
+from mlx_mtp.models.draft_vocabulary import FIRST_TOKENS
 from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.stock import StockTrunk
 from mlx_mtp.models.trunk import Trunk
@@ -38,6 +39,8 @@ _LAYERS_IN_FLIGHT = 6
 # and only for 1,024 rows or more (`ScaledDotProductAttention::use_fallback` in MLX).
 _FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
 _SCORE_COPIES = 2  # the next layer's are allocated before this one's are freed
+_LATENT_SCORE_BYTES = 2**29  # our latent attention takes a long chunk's rows a block at a time
+_OUTSIDE_LAYERS = ("embed_tokens", "embeddings", "wte", "lm_head", "vis", "audio", "conv")
 _GROUP_SIZES = {"affine": 64, "mxfp4": 32, "mxfp8": 32, "nvfp4": 16}
 _HEAD_BYTES_A_WEIGHT = 4.5 / 8
 _LARGEST_ASSISTANT = 300_000_000
@@ -71,9 +74,13 @@ def imagine_trunk(config: dict[str, Any], kernels: Kernels, name: str) -> tuple[
 
 
 def with_drafter(plan: MemoryPlan, trunk: Trunk, drafter: Drafter) -> MemoryPlan:
-    layers = drafter.head.make_cache().layers if isinstance(drafter, MTPDrafter) else []
-    head = bytes_of([trunk, drafter]) - plan.weights
-    return replace(plan, head=head, head_cache=_cache_size(layers))
+    shared: list[object] = [trunk]
+    if isinstance(drafter, MTPDrafter):
+        plan = replace(plan, head_cache=_cache_size(drafter.head.make_cache().layers))
+        vocabulary = drafter.head.vocabulary
+        if vocabulary is not None and len(vocabulary.ids) == FIRST_TOKENS:
+            shared.append(vocabulary.matrix)  # a view of the output matrix
+    return replace(plan, head=bytes_of([shared, drafter]) - bytes_of(shared))
 
 
 def with_likely_head(plan: MemoryPlan, trunk: Trunk, config: dict[str, Any]) -> MemoryPlan:
@@ -147,6 +154,8 @@ def _prefill(trunk: Trunk, settings: Mapping[str, Any], outputs: int) -> Prefill
     size = settings.get("head_dim") or _count(settings, "hidden_size", "n_embd") // heads
     is_fused = {size, settings.get("global_head_dim") or size} <= set(_FUSED_HEAD_SIZES)
     is_latent = bool(settings.get("kv_lora_rank"))
+    if is_latent and not isinstance(trunk, StockTrunk):
+        prefill = prefill._replace(most_for_scores=_LATENT_SCORE_BYTES)
     if is_latent or (prefill.unpacks_kv and not (is_fused and mx.default_device() == mx.gpu)):
         return prefill._replace(per_score=_SCORE_COPIES * heads * trunk.dtype.size)
     return prefill
@@ -160,7 +169,7 @@ def _outputs_a_row(tensors: Mapping[str, mx.array], config: dict[str, Any]) -> i
     total = 0.0
     for name, tensor in tensors.items():
         is_matrix = tensor.ndim > 1 and name.endswith(("weight", "proj", "weight_packed"))
-        if is_matrix and not any(part in name for part in ("embed", "lm_head", "vis", "conv")):
+        if is_matrix and not any(part in name for part in _OUTSIDE_LAYERS):
             is_routed = ".experts." in name or ".switch_" in name
             total += math.prod(tensor.shape[:-1]) * (active / experts if is_routed else 1)
     return int(total)

@@ -12,6 +12,13 @@ from mlx_mtp.errors import MTPError, first_line
 from mlx_mtp.files import read_text
 
 INDEX = "model.safetensors.index.json"
+# Settings that are used before, or without, any check by mlx-lm's config classes.
+_SETTING_TYPES: dict[str, Any] = {
+    "text_config": dict,
+    "rope_parameters": dict,
+    "max_position_embeddings": int | float,
+    "eos_token_id": int | list | str,
+}
 CURE = "Delete it and download it again."
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -23,6 +30,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise MTPError(f"{path} is not valid JSON ({error}). {_cure(path)}") from None
     if not isinstance(content, dict):
         raise MTPError(f"{path} does not hold a JSON object. {_cure(path)}")
+    text = content.get("text_config")
+    for key, value in [*content.items(), *(text.items() if isinstance(text, dict) else ())]:
+        if value is not None and not isinstance(value, _SETTING_TYPES.get(key, object)):
+            raise MTPError(f"{path} sets {key} to the wrong kind of value. {_cure(path)}")
     return content
 
 

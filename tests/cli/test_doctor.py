@@ -15,6 +15,7 @@ from mlx_mtp.kernels.gpu.findings import Examiner
 from mlx_mtp.kernels.gpu.timing import Stopwatch
 from tests.cli.running import assert_clean_error, run_command
 from tests.metal.device import QUICK, checked_kernels, editing
+from tests.models import tiny_families
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the cpu kernels run on Linux only")
 
@@ -96,3 +97,11 @@ def test_a_head_without_its_model_is_refused(capsys):
 @linux_only
 def test_metal_off_a_mac_is_a_clean_error(capsys):
     assert_clean_error(run_command(capsys, "doctor", "--kernels", "metal"), "Apple Silicon")
+
+
+def test_what_a_format_costs_is_told(capsys, tmp_path):
+    config = tiny_families.CONFIGS["qwen3_next"]
+    folder = tiny_families.write_converted(tmp_path / "model", config, mode="mxfp4")
+    report = run_command(capsys, "doctor", "--model", folder, "--kernels", "reference").out
+    assert fact(report, "weights") == "mxfp4, left to stock MLX"
+    assert "tokens may vary with depth" in fact(report, "note")

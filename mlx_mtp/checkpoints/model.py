@@ -1,0 +1,103 @@
+"""A loaded model: its parts, its limits on context, and what tells it from another."""
+
+import hashlib
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlx_mtp.cache.plan import OVERRIDE, MemoryPlan
+from mlx_mtp.checkpoints.arrays import arrays_in
+from mlx_mtp.checkpoints.experience_file import write_experience
+from mlx_mtp.checkpoints.tensors import weight_files
+from mlx_mtp.drafters.interface import Drafter
+from mlx_mtp.engine.policy import Experience
+from mlx_mtp.errors import ContextError, notify
+from mlx_mtp.models.trunk import Trunk
+
+_AMPLE_CONTEXT = 8192  # with room for less, the user is told at load
+_DIGESTED_VALUES = 64
+
+
+@dataclass(frozen=True)
+class Model:
+    """What `load` returns. Pass it to `generate`; its fields are not part of the public API."""
+
+    name: str
+    folder: Path
+    trunk: Trunk = field(repr=False)
+    drafter: Drafter | None = field(default=None, repr=False)
+    configured_sampling: dict[str, float] = field(default_factory=dict, repr=False)
+    experience: Experience = field(default_factory=Experience, repr=False)
+    experience_path: Path | None = field(default=None, repr=False)
+    # Changes with the weights, the config, the adapter, the head or the kernels.
+    identity: str = field(default="", repr=False)
+    plan: MemoryPlan = field(default_factory=MemoryPlan, repr=False)
+    max_context: int | None = field(default=None, repr=False)
+    wire_memory: bool = field(default=True, repr=False)
+    tokenizer: Any = field(default=None, repr=False)
+
+    @property
+    def prompt_cache_budget(self) -> int:
+        return self.plan.prompt_cache_budget
+
+    def context_limit(self, kv_bits: int | None = None, drafting: bool = True) -> int:
+        """The most tokens, prompt and answer together."""
+        configured = (self.trunk.context_length, self.max_context)
+        return min([self.plan.ceiling(kv_bits, drafting), *filter(None, configured)])
+
+    def room_after(
+        self, prompt_length: int, kv_bits: int | None = None, drafting: bool = True
+    ) -> int:
+        """The most tokens that an answer to the prompt can have."""
+        limit = self.context_limit(kv_bits, drafting)
+        if prompt_length < limit:
+            return limit - prompt_length
+        if limit == self.trunk.context_length:
+            cause, cure = "the model's context holds", "Shorten the prompt."
+        elif limit == self.max_context:
+            cause, cure = "--max-context allows", "Shorten the prompt, or raise that limit."
+        else:
+            raise ContextError(self.plan.refusal(prompt_length, kv_bits, drafting))
+        raise ContextError(
+            f"The prompt has {prompt_length:,} tokens, and {cause} {limit:,}, the answer "
+            f"included. {cure}"
+        )
+
+    def save_experience(self) -> None:
+        if self.experience_path is not None:
+            write_experience(self.experience_path, self.experience)
+
+    def default_sampling(self, thinking: bool) -> dict[str, float]:
+        """The generation config's settings, over the publisher's if it sets no temperature."""
+        if "temp" in self.configured_sampling:
+            return dict(self.configured_sampling)
+        return {**self.trunk.published_sampling.get(thinking, {}), **self.configured_sampling}
+
+
+def digest_of_head(trunk: Trunk, drafter: Drafter | None) -> str:
+    """Of the drafter's own arrays, from the start of each."""
+    seen: set[int] = set()
+    list(arrays_in(trunk, seen))
+    digest = hashlib.sha256()
+    for array in arrays_in(drafter, seen):
+        digest.update(repr(array.flatten()[:_DIGESTED_VALUES].tolist()).encode())
+    return digest.hexdigest()
+
+
+def identity_of(folder: Path, adapter: Path | None, *parts: object) -> str:
+    """Weights go by their files' sizes and times, since reading them all would take seconds."""
+    files = [*weight_files(folder), *(sorted(adapter.glob("adapter*")) if adapter else [])]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(repr((stamps, parts)).encode()).hexdigest()[:32]
+
+
+def report_limits(model: Model) -> None:
+    limit, asked = model.context_limit(), model.max_context
+    if limit < min(asked or _AMPLE_CONTEXT, model.trunk.context_length or sys.maxsize):
+        notify(
+            f"This machine's memory holds {limit:,} tokens of context beside {model.name}. "
+            f"For more, use --kv-bits, a smaller model or {OVERRIDE}."
+        )
+    elif asked and limit < asked:
+        notify(f"--max-context is {asked:,}, but the model's context holds only {limit:,} tokens.")

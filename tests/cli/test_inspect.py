@@ -1,0 +1,242 @@
+"""`mlx-mtp inspect` on small checkpoints, and that it agrees with loading."""
+
+import json
+import re
+import shlex
+import shutil
+
+import mlx.core as mx
+import pytest
+from huggingface_hub import snapshot_download
+
+from mlx_mtp import MTPError, load
+from mlx_mtp.checkpoints import inspection, outline, sizing
+from mlx_mtp.cli.main import build_parser
+from tests import fake_hub, tiny, tiny_gemma
+from tests.cli.running import run_command
+from tests.convert.tiny_gguf import write_gguf
+from tests.metal.device import QUICK, checked_kernels
+from tests.models import tiny_families
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status, out, err = run_command(capsys, "inspect", *arguments, "--json")
+        report = json.loads(out)
+        assert (report["version"], status) == (1, report["error"] is not None)
+        if status:
+            assert err.splitlines()[-1] == f"mlx-mtp: error: {report['error']}"
+        if (command := shlex.split(report["next"] or "none"))[0] == "mlx-mtp":
+            build_parser().parse_args(command[1:])
+        return report
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path, dense_folder):
+    return shutil.copytree(dense_folder, tmp_path / "my model")
+
+
+@pytest.fixture
+def hub(tmp_path, folder, monkeypatch):
+    with fake_hub.as_the_hub({"acme/tiny": folder}, monkeypatch, tmp_path / "cache") as server:
+        yield server
+
+
+def change_file(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def change_config(**changes):
+    return change_file("config.json", lambda text: json.dumps(json.loads(text) | changes).encode())
+
+
+def write_index(weight_map):
+    text = json.dumps({"weight_map": weight_map})
+    return lambda folder: (folder / "model.safetensors.index.json").write_text(text)
+
+
+def test_the_report_as_text(capsys, folder):
+    status, out, err = run_command(capsys, "inspect", folder)
+    assert (status, err) == (0, "")
+    for line in (
+        "family    qwen3_5",
+        "weights   affine 4-bit",
+        "head      announced; present: 15 tensors, 0.4 MB float32, in mtp.safetensors (side file)",
+        "verdict   It fits, and runs with its own head.",
+        f"next      mlx-mtp chat --model '{folder}'",
+    ):
+        assert line in out.splitlines()
+    assert re.search(r"--kv-bits 4 +4,096 +4,096 +0.2 kB", out)
+
+
+def test_it_plans_what_loading_does_and_reads_no_matrix(inspect, folder, dense):
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    report, model = inspect("--model", folder), dense[0]
+    assert mx.get_peak_memory() - before < 10_000
+    needs = model.plan.needs(4096, None, drafting=True)
+    assert report["memory"]["bytes"] == {**needs._asdict(), "total": needs.total}
+    assert (report["kernels"], report["exact"]) == (model.trunk.kernels.name, model.trunk.exact)
+
+
+DAMAGE = {
+    "is cut off: it has": change_file("model.safetensors", lambda data: data[:-9]),
+    "is cut off or not": change_file("model.safetensors", lambda data: data[:100]),
+    "oversized header": change_file("model.safetensors", lambda data: b"\xff" * 8 + data[8:]),
+    "model-2.safetensors is missing": write_index(
+        {"a": "model.safetensors", "b": "model-2.safetensors"}
+    ),
+    "does not map tensors": write_index(["model.safetensors"]),
+    "'qwen4_exp' model": change_config(model_type="qwen4_exp"),
+    "text_config": change_config(text_config=[1]),
+    "not valid JSON": change_file("config.json", lambda text: text[:-1]),
+    "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "no tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_damage_gives_the_error_that_loading_gives(inspect, hub, folder, cause):
+    DAMAGE[cause](folder)
+    with pytest.raises(MTPError, match=cause) as refusal:
+        load(folder)
+    assert inspect(folder)["error"] == str(refusal.value)
+    remote = inspect("acme/tiny")["error"]
+    assert cause in remote and "acme/tiny" in remote and "Delete" not in remote
+    with pytest.raises(MTPError, match=cause):
+        load("acme/tiny")
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "problem"),
+    [
+        (lambda path: path.unlink(), "dropped", ""),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "unusable", "is cut off"),
+        (
+            lambda path: tiny.save_tensors(path, tiny.official_head() | {"fc.weight": [[1.0]]}),
+            "unusable",
+            "fc.weight has shape [1, 1]",
+        ),
+    ],
+)
+def test_a_head_that_loading_would_not_use(inspect, folder, change, status, problem):
+    change(folder / "mtp.safetensors")
+    report = inspect(folder)
+    assert load(folder)[0].drafter is None
+    assert (report["head"]["announced"], report["head"]["status"]) == (True, status)
+    assert problem in "".join(report["head"]["problems"])
+    assert report["verdict"] == "It fits, and runs with no head."
+    assert report["next"].startswith("mlx-mtp train-head")
+    assert report["memory"]["contexts"][0]["mtp_on"] is None
+
+
+def test_a_model_too_large_is_refused_as_loading_refuses_it(inspect, tmp_path, monkeypatch):
+    folder = tiny.write_official(tmp_path)
+    monkeypatch.setattr(sizing, "usable_memory", lambda: mx.get_active_memory() + 10**6)
+    with pytest.raises(MTPError) as refusal:
+        load(folder)
+    report = inspect(folder)
+    assert (report["error"], report["memory"]["fits"]) == (str(refusal.value), False)
+    assert report["head"]["packaging"] == "shards"
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_repo_is_judged_as_its_folder_is(
+    inspect, hub, folder, tmp_path, monkeypatch, serves_ranges
+):
+    monkeypatch.setattr(outline, "_USUAL_HEADER_BYTES", 1000)  # so that a second read is needed
+    hub.serves_ranges = serves_ranges
+    remote, local = inspect("acme/tiny"), inspect(folder)
+    assert remote["head"] == local["head"] and remote["memory"]["bytes"] == local["memory"]["bytes"]
+    assert (hub.bytes_served < 30_000) == serves_ranges
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_cached_repo_needs_no_network_unless_its_head_was_left_behind(inspect, hub):
+    snapshot_download("acme/tiny", allow_patterns=["*.json", "model*.safetensors"])
+    assert inspect("acme/tiny")["head"]["status"] == "present"
+    load("acme/tiny")
+    hub.requests.clear()
+    assert inspect("acme/tiny")["head"]["status"] == "present"
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["acme/typo"], "no such model"),
+        (["acme/tiny", "--revision", "missing"], "no revision"),
+        (["acme/tiny/nothing.gguf"], "has no file nothing.gguf"),
+        (["./no/such/folder"], "neither a path"),
+        ([__file__], "neither a GGUF nor a head"),
+    ],
+)
+def test_wrong_names(inspect, hub, arguments, cause):
+    assert cause in inspect(*arguments)["error"]
+
+
+def test_a_gguf_here_and_on_the_hub(inspect, hub, tmp_path):
+    hub.repos["acme/gguf"] = tmp_path / "gguf"
+    hub.repos["acme/gguf"].mkdir()
+    write_gguf(path := tmp_path / "gguf/tiny-Q8_0.gguf", kind="Q8_0")
+    for source, name in ((path, path), ("acme/gguf", "acme/gguf/tiny-Q8_0.gguf")):
+        report = inspect(source)
+        assert (report["kind"], report["family"]) == ("gguf", "qwen3_5")
+        assert (report["head"]["tensors"], report["head"]["stored_as"]) == (15, "Q8_0")
+        assert report["next"] == f"mlx-mtp convert --hf-path {name} --mlx-path tiny-Q8_0-4bit -q"
+    with pytest.raises(MTPError, match=r"is a GGUF file.*mlx-mtp convert"):
+        load(path)
+
+    write_gguf(path.with_name("head.gguf"), trunk=False)
+    write_gguf(path.with_name("plain.gguf"), head=False)
+    assert "Name one, such as acme/gguf/tiny-Q8_0.gguf" in inspect("acme/gguf")["error"]
+    assert inspect("acme/gguf/head.gguf")["next"].endswith("--head acme/gguf/head.gguf")
+    assert inspect("acme/gguf/plain.gguf")["head"]["status"] == "none"
+    path.write_bytes(path.read_bytes()[:-999])
+    assert "is cut off" in inspect(path)["error"]
+    assert "acme/gguf/tiny-Q8_0.gguf is cut off" in inspect("acme/gguf/tiny-Q8_0.gguf")["error"]
+
+
+def test_heads_on_their_own(inspect, folder, tmp_path):
+    for source in (folder / "mtp.safetensors", tiny_gemma.write_assistant(tmp_path / "a", "dense")):
+        report = inspect(source)
+        assert (report["kind"], report["head"]["status"]) == ("head", "present")
+        assert shlex.split(report["next"])[-2:] == ["--head", str(source)]
+
+
+def test_the_shipped_head_is_known_by_the_weights(inspect, smollm_folder):
+    assert inspect(smollm_folder)["verdict"] == "It fits, and runs with the shipped head."
+
+
+def test_a_model_that_stock_mlx_runs(inspect, tmp_path):
+    report = inspect(tiny.write_llama(tmp_path, "mixtral", num_local_experts=4))
+    assert (report["kernels"], report["exact"]) == ("reference", False)
+    assert report["head"]["status"] == "unsupported" and "--draft-model" in report["notes"][0]
+
+
+@pytest.mark.parametrize(("mode", "group_size"), [("mxfp4", 32), ("nvfp4", 16)])
+def test_what_a_format_costs(inspect, capsys, tmp_path, mode, group_size):
+    config = tiny_families.CONFIGS["qwen3_next"]
+    folder = tiny_families.write_converted(tmp_path, config, mode=mode, group_size=group_size)
+    report = inspect(folder)
+    assert (report["quantization"], report["exact"]) == (mode, False)
+    assert f"Stock MLX multiplies {mode} weights" in report["notes"][0]
+    plain = inspect(folder / "original")
+    assert "convert -q" in plain["notes"][0]
+
+
+def test_sizes_that_the_metal_kernels_lack_are_named(inspect, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(inspection, "select_kernels", lambda _: checked_kernels(QUICK))
+    assert (inspect(folder)["kernels"], inspect(folder)["exact"]) == ("metal", True)
+    report = inspect(tiny.write_llama(tmp_path / "odd", head_dim=18))
+    assert not report["exact"] and "attention heads of size 18" in report["notes"][-1]
+
+
+def test_a_configs_text_cannot_drive_the_terminal(capsys, folder):
+    change_config(model_type="\x1b[2J")(folder)
+    _, out, err = run_command(capsys, "inspect", folder)
+    assert "\x1b" not in out + err and "\\x1b[2J" in out
