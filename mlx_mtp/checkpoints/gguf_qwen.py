@@ -137,7 +137,8 @@ def head_names(gguf: Gguf) -> list[str]:
 
 class GgufHead(HeadFiles):
     def tensors(self) -> dict[str, mx.array]:
-        gguf, tensors = read_gguf(self.main), {}
+        gguf = read_gguf(self.main)
+        tensors: dict[str, Deferred] = {}
         for name in head_names(gguf):
             rest = name.split(".", 2)[2]
             if rest.startswith("nextn.") and not rest.startswith(_TRUNK_COPIES):

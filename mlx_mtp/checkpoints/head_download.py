@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from mlx_mtp.checkpoints import catalog, gguf_qwen, hub
 from mlx_mtp.checkpoints.gguf_file import SPLIT_PART, is_gguf, read_gguf
@@ -15,6 +16,10 @@ from mlx_mtp.checkpoints.head_files import SIDE_FILES, HeadFiles, find_in, head_
 from mlx_mtp.checkpoints.head_places import files_in, own_places
 from mlx_mtp.checkpoints.tensors import INDEX, read_header, read_json
 from mlx_mtp.errors import MTPError
+
+
+class OutOfReachError(MTPError):
+    """A download failed that may work later."""
 
 
 def head_at(
@@ -56,16 +61,23 @@ def names_in(folder: Path, file: str) -> list[str]:
 
 def _first_head(folder: Path, config: dict[str, Any]) -> HeadFiles | None:
     place = next(own_places(config, files_in(folder), partial(names_in, folder)), None)
-    if (place is None or place.kind == "shards") and (missing := _missing_shards(folder, config)):
-        raise MTPError(f"The weights file {folder / missing[0]} is missing. Download it again.")
+    if place is None or place.kind == "shards":
+        missing = [file for file in _head_shards(folder, config) if not (folder / file).exists()]
+        # Some conversions keep the original's index, whose files were never theirs.
+        if missing and any((folder / file).exists() for file in set(_index(folder).values())):
+            raise MTPError(f"The weights file {folder / missing[0]} is missing. Download it again.")
     return find_in([folder / file for file in place.files]) if place else None
 
 
-def _missing_shards(folder: Path, config: dict[str, Any]) -> list[str]:
-    """Those that the index lists for the head, and the folder lacks."""
-    file_of = read_json(folder / INDEX).get("weight_map", {}) if (folder / INDEX).exists() else {}
-    files = {str(file_of[name]) for name in head_names(config, file_of)}
-    return sorted(file for file in files if not (folder / file).exists())
+def _index(folder: Path) -> dict[str, str]:
+    listed = read_json(folder / INDEX).get("weight_map") if (folder / INDEX).exists() else None
+    return {name: str(file) for name, file in listed.items()} if isinstance(listed, dict) else {}
+
+
+def _head_shards(folder: Path, config: dict[str, Any]) -> list[str]:
+    file_of = _index(folder)
+    files = {file_of[name] for name in head_names(config, file_of)}
+    return sorted(file for file in files if file.endswith(".safetensors"))
 
 
 def _cached(repo: str, config: dict[str, Any]) -> Path | None:
@@ -88,11 +100,18 @@ def _snapshots(repo: str) -> Iterator[Path]:
 
 
 def _download(repo: str, config: dict[str, Any], confirm: hub.ConfirmDownload | None) -> Path:
-    revision = hub.pinned_revision(repo)
-    folder = hub.download(repo, revision, ["config.json", INDEX], quiet=True)
-    patterns = [escape(file) for file in _missing_shards(folder, config)]
-    if not patterns:
-        folder = hub.download(repo, revision, [*SIDE_FILES, "*mtp*.safetensors"], confirm)
-        if (folder / INDEX).exists() or _first_head(folder, config):
-            return folder
-    return hub.download(repo, revision, patterns or ["*.safetensors"], confirm)
+    """The shards that the index names, else side files, else all that a repo with no index has."""
+    try:
+        revision = hub.pinned_revision(repo)
+        folder = hub.download(repo, revision, ["config.json", INDEX], quiet=True)
+        shards = [escape(file) for file in _head_shards(folder, config)]
+        everything = [] if (folder / INDEX).exists() else ["*.safetensors"]
+        for patterns in filter(None, (shards, [*SIDE_FILES, "*mtp*.safetensors"], everything)):
+            folder = hub.download(repo, revision, patterns, confirm)
+            if _first_head(folder, config):
+                break
+    except MTPError as error:
+        if error.__context__ is None or isinstance(error.__context__, RepositoryNotFoundError):
+            raise
+        raise OutOfReachError(str(error)) from None
+    return folder

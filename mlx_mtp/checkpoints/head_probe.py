@@ -46,12 +46,12 @@ def _hits(trunk: Trunk, drafters: Sequence[Drafter], tokens: list[int]) -> list[
         drafts = []
         for drafter, state in zip(drafters, states, strict=True):
             state.observe(hidden, following)
-            drafts.append(int(drafter.draft([DraftRequest(state, 1, _likeliest)])[0][0].item()))
+            drafts.append(int(drafter.draft([DraftRequest(state, 1, _likeliest)])[0][0][0]))
         batch = Batch(trunk.kernels, [cache], [1], undoable=False)
         hidden = trunk(mx.array(tokens[-1:], mx.uint32), batch)
         pick = _likeliest(trunk.logits(hidden))
         mx.eval(pick, cache.arrays())
-        following = [int(pick.item())]
+        following = [int(pick[0])]
         tokens += following
         hits = [count + (draft == tokens[-1]) for count, draft in zip(hits, drafts, strict=True)]
     return hits

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mlx_mtp.cache.plan import size_text
 from mlx_mtp.checkpoints import catalog, hub
-from mlx_mtp.checkpoints.head_download import head_at, names_in
+from mlx_mtp.checkpoints.head_download import OutOfReachError, head_at, names_in
 from mlx_mtp.checkpoints.head_files import (
     HeadFiles,
     announces_head,
@@ -51,7 +51,7 @@ class HeadSearch:
     norms: str = "auto"
     confirm: hub.ConfirmDownload | None = None
     tokenizer: Any = None  # for the probe
-    skipped: list[str] = field(default_factory=list)  # why each head was passed over
+    skipped: list[MTPError] = field(default_factory=list)  # why each head was passed over
 
     def find_drafter(self, head: str | bool) -> MTPDrafter | None:
         """`head` is a path or hub id, True to search, or False for none."""
@@ -141,7 +141,7 @@ class HeadSearch:
         useful = [rival for rival in rivals if record.scores[rival.label] >= LEAST_USEFUL]
         best = max(useful, key=lambda rival: record.scores[rival.label], default=None)
         # A rival that was out of reach, as when offline, gets its turn at the next load.
-        if best and len(rivals) == len(hopeful):
+        if best and not any(isinstance(error, OutOfReachError) for error in self.skipped):
             record.choice = best.label
         if rivals:
             record.write()
@@ -162,7 +162,7 @@ class HeadSearch:
             return attempt()
         except MTPError as error:
             notify(f"Skipping an MTP head. {error}")
-            self.skipped.append(str(error))
+            self.skipped.append(error)
             return None
 
     def _at(self, head: str, is_guess: bool = False) -> Found:

@@ -9,16 +9,18 @@ from mlx_mtp.checkpoints.head_files import FORMAT, FORMAT_VERSION
 from mlx_mtp.checkpoints.tensor_writer import Output, Quantization, write_tensors
 
 HEAD_FILE = "mtp.safetensors"
+# Some families' routers must stay floats, and loading would split and round kv_b_proj again.
+_KEPT_PLAIN = ("gate.weight", "kv_b_proj.weight")
 
 
 def head_outputs(
     tensors: dict[str, mx.array], bits: int | None, dtype: mx.Dtype | None = None, prefix: str = ""
 ) -> list[Output]:
-    """Plain matrices at so many bits, as loading would make them. Routers are left alone."""
+    """Plain matrices at so many bits, as loading would make them."""
     outputs = []
     for key, tensor in sorted(tensors.items()):
         is_plain = key.endswith(".weight") and mx.issubdtype(tensor.dtype, mx.floating)
-        if not is_plain or tensor.ndim < 2 or key.endswith("gate.weight"):
+        if not is_plain or tensor.ndim < 2 or key.endswith(_KEPT_PLAIN):
             outputs.append(Output(prefix + key, tensor, tensor.dtype))
             continue
         group = next((size for size in (64, 32) if tensor.shape[-1] % size == 0), None)

@@ -61,6 +61,7 @@ class Output:
         tensor = self.source.read() if isinstance(self.source, Deferred) else self.source
         if self.quantization is None:
             return self._named(self._stored(tensor))
+        mx.eval(tensor)  # first, so that a GPU never waits on a slow disk
         step, pieces = max(1, _VALUES_AT_ONCE * len(tensor) // tensor.size), []
         for first in range(0, len(tensor), step):
             pieces.append(self._stored(tensor[first : first + step]))
@@ -129,5 +130,5 @@ def _entries(outputs: list[Output]) -> dict[str, dict[str, object]]:
 
 def _bytes_of(tensor: mx.array) -> memoryview:
     # By rows, since MLX cannot give an axis 2**31 items.
-    rows = mx.contiguous(mx.atleast_1d(tensor)).view(mx.uint8)
+    rows = mx.contiguous(tensor if tensor.ndim else tensor[None]).view(mx.uint8)
     return np.asarray(rows).reshape(-1).data

@@ -15,8 +15,14 @@ def private_probe_records(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def short_check(monkeypatch):
-    """Random heads miss every draft, so there is nothing to learn from many."""
-    monkeypatch.setattr(head_probe, "_TOKENS_EACH", 2)
+    """Random heads miss every draft, so few are tried. Call it to try more on each prompt."""
+
+    def shorten(tokens):
+        monkeypatch.setattr(head_probe, "_TOKENS_EACH", tokens)
+        monkeypatch.setattr(head_probe, "DRAFTS", 2 * tokens)
+
+    shorten(1)
+    return shorten
 
 
 @pytest.fixture(scope="session")

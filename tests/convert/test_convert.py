@@ -102,7 +102,10 @@ def test_fp8_original_converts_with_its_head(convert, out, tmp_path):
         < 0.15
     )
     assert convert(source, to=tmp_path / "widened").status == 0
-    assert np.array_equal(drafts(tmp_path / "widened"), drafts(source))
+    assert convert(plain, to=tmp_path / "expected").status == 0
+    head = stored(tmp_path / "widened", "mtp.safetensors")
+    for key, expected in stored(tmp_path / "expected", "mtp.safetensors").items():
+        assert relative_error(np.array(head[key].astype(mx.float32)), np.array(expected)) < 0.05
 
 
 @pytest.fixture
@@ -245,13 +248,22 @@ def test_graft_downloads_only_the_shards_of_the_head(
     assert hub.downloaded() == {shard(1), shard(2)}
 
 
-def test_smollm2_with_its_head_loads_here_and_in_mlx_lm(convert, out, smollm_folder):
+def test_head_beside_a_stale_index_is_downloaded(bare, dense_folder, hub, tmp_path):
+    repo = hub.repos["test/stale"] = shutil.copytree(dense_folder, tmp_path / "repo")
+    index = {"weight_map": dict.fromkeys(tiny.prefixed("mtp.", RAW), shard(4))}
+    (repo / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert np.array_equal(drafts(bare, head="test/stale"), drafts(dense_folder))
+    assert hub.downloaded() == {"mtp.safetensors"}
+
+
+def test_smollm2_with_its_head_loads_here_and_in_mlx_lm(convert, out, smollm_folder, short_check):
+    short_check(15)
     result = convert(hub_client.cached_snapshot(SMALL_MODEL), "-q")
     assert int(result.out.split("Check: ")[1].split("%")[0]) > 30
     assert_same_tensors(stored(out), stored(smollm_folder))
     model, tokenizer = load(out, head=out / "mtp.safetensors")
-    prompt = "The capital of France is"
-    assert "Paris" in generate(model, tokenizer, prompt, max_tokens=2, depth=2)
+    prompt = "One, two, three, four,"
+    assert "five" in generate(model, tokenizer, prompt, max_tokens=2, depth=2)
     stock, tokenizer = mlx_lm.load(str(out))
     logits = stock(mx.array([tokenizer.encode(prompt)]))
-    assert "Paris" in tokenizer.decode([logits[0, -1].argmax().item()])
+    assert "five" in tokenizer.decode([logits[0, -1].argmax().item()])

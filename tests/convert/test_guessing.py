@@ -19,6 +19,11 @@ OLDEST = "Qwen/Qwen3.5-27B"
 USELESS = tiny.shifted(tiny.official_head())
 
 
+@pytest.fixture(autouse=True)
+def thirty_drafts(short_check):
+    short_check(15)
+
+
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     """A headless model with the shape of three releases."""
@@ -60,6 +65,7 @@ def said(caplog):
 def test_best_head_of_the_shape_is_chosen_and_remembered(tune, publish, hub, said):
     publish(NEWER, knowing_head(noise=0.3))
     publish(OLDER, knowing_head())
+    (tune / "README.md").write_text("---\nbase_model: someone/deleted\n---")
     first = said(tune)
     assert f"Using the head from {OLDER}" in first and NEWER in first and OLDEST not in first
     hub.requests.clear()
@@ -97,9 +103,13 @@ def test_large_guess_needs_a_yes(tune, publish, hub, said, monkeypatch):
     assert asked == {OLDEST: sum((hub.repos[OLDEST] / shard(n)).stat().st_size for n in (3, 4))}
 
 
-def test_offline_takes_what_is_cached_and_tries_the_rest_later(tune, publish, said, monkeypatch):
+@pytest.mark.parametrize("card", ["", "---\nbase_model: Qwen/Qwen3.8-27B\n---"])
+def test_offline_takes_what_is_cached_and_tries_the_rest_later(
+    tune, publish, said, monkeypatch, card
+):
     publish(NEWER, knowing_head())
     publish(OLDER, knowing_head(noise=0.3))
+    (tune / "README.md").write_text(card)
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         assert "HF_HUB_OFFLINE" in said(tune)
