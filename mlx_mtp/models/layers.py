@@ -92,10 +92,14 @@ class Attention:
     def __call__(self, x: mx.array, norm: Norm, batch: Batch, caches: Sequence[Any]) -> mx.array:
         kernels = batch.kernels
         spans = [cache.extend(rows) for cache, rows in zip(caches, batch.rows, strict=True)]
-        y, buffers = kernels.attention(self.qkv_proj(kernels, x, norm), self.spec, spans)
+        if len(parts := self.qkv_proj.parts) == 1:
+            y, buffers = kernels.attention_layer(x, norm, parts[0], self.spec, spans, self.o_proj)
+        else:
+            y, buffers = kernels.attention(self.qkv_proj(kernels, x, norm), self.spec, spans)
+            y = kernels.matmul(y, self.o_proj, residual=x)
         for cache, written in zip(caches, buffers, strict=True):
             cache.keys, cache.values = written
-        return kernels.matmul(y, self.o_proj, residual=x)
+        return y
 
 
 class MLP:
@@ -109,6 +113,8 @@ class MLP:
         self.down_proj = weights.kernels.pack(down_proj)
 
     def __call__(self, kernels: Kernels, x: mx.array, norm: Norm) -> mx.array:
+        if len(parts := self.gate_up_proj.parts) == 1:
+            return kernels.mlp(x, norm, parts[0], self.down_proj)
         y = self.gate_up_proj(kernels, x, norm, swiglu=True)
         return kernels.matmul(y, self.down_proj, residual=x)
 
