@@ -166,7 +166,7 @@ def _adapt(cache: Any) -> StockKV | StockWindow | StockState:
 
 
 def _arrays(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
 
 
 def _copy(tree: Any) -> Any:

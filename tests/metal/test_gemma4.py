@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from mlx_mtp import load
+from mlx_mtp.checkpoints import loader
 from mlx_mtp.models.batch import Batch
 from tests import tiny_gemma
-from tests.metal.device import QUICK, unchecked_kernels
-from tests.scripted import bits
+from tests.metal.device import QUICK, checked_kernels, unchecked_kernels
+from tests.scripted import bits, logit_bits, never_ending, run
 
 TOKENS = mx.array(np.random.RandomState(1).randint(0, 256, 331).astype(np.uint32))
 
@@ -31,3 +32,19 @@ def test_logits_are_the_references_and_the_same_at_any_width(tmp_path, load_with
     assert np.array_equal(bits(ours), bits(logits_of(trunk, [5])))
     expected = logits_of(load(folder, kernels="reference")[0].trunk, [5])
     assert mx.abs(ours - expected).max() < 2e-3 * mx.abs(expected).max()
+
+
+def test_the_check_at_load_sees_all_that_the_assistant_needs(tmp_path, monkeypatch, notices):
+    kernels = checked_kernels()
+    monkeypatch.setattr(loader, "select_kernels", lambda choice: kernels)
+    head = tiny_gemma.write_assistant(tmp_path / "assistant", "small", ordered=True)
+    model, tokenizer = load(tiny_gemma.write_converted(tmp_path, "small"), head=str(head))
+    kernels.checker = None
+    off, drafted = (
+        run(model, tokenizer, [5, 80], 6, depth=depth, logits_processors=[never_ending(tokenizer)])
+        for depth in (0, 2)
+    )
+    assert np.array_equal(logit_bits(off), logit_bits(drafted))
+    stats = drafted[-1].stats
+    assert stats.drafted
+    assert (stats.kernels, stats.exact, notices()) == ("metal", True, "")
