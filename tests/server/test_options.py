@@ -197,6 +197,7 @@ UNIQUE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "un
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [function_tool()], "tool_choice": function_tool("other")}, "other"),
         (CHAT, {"response_format": UNIQUE}, "uniqueItems"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "needs a schema"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         (CHAT, {"draft_model": "other"}, "draft_model"),
         (CHAT, {"adapters": "folder"}, "adapters"),

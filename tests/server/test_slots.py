@@ -130,6 +130,24 @@ def test_one_requests_failure_spares_the_others(served, notices):
     assert served.ok(COMPLETIONS, **bodies(12)[0])["choices"] == alone[0]["choices"]
 
 
+def test_an_answer_that_starts_again_builds_on_what_was_sent(served):
+    letters, histories = iter("abcd"), []
+    served.text = lambda prompt: next(letters) * 20  # as if the model had changed its mind
+
+    def fails_once(history, logits):
+        histories.append(history.tolist())
+        if len(histories) == 10:
+            raise RuntimeError("a fault")
+        return logits
+
+    served.processor = fails_once
+    body = {"prompt": "!", "max_tokens": 12, "depth": 0}
+    _, last = [result(c)[1] for c in submit_in_order(served, COMPLETIONS, [body, body])]
+    text = last["choices"][0]["text"]
+    assert text.startswith("b") and text.endswith("d")
+    assert "".join(chr(ord("!") + token) for token in histories[-1]) == f"!{text[:-1]}"
+
+
 def test_answers_that_outgrow_the_memory_take_turns_and_stay_the_same(folder, monkeypatch):
     monkeypatch.setattr(scheduler, "_HEADROOM", 16)
     with serving(folder) as served:

@@ -130,6 +130,7 @@ class Body(Part):
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))[:200]
             problem = first["msg"].removeprefix("Value error, ")[:300]
+            problem = "Input should be an object" if first["type"] == "model_type" else problem
             raise Refusal(f"{where}: {problem}.", where) from None
 
     @abstractmethod

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from mlx_mtp.chat.tools import Schema
 from mlx_mtp.server.apis.common import Part
-from mlx_mtp.server.request import Effort, Finish, Json
+from mlx_mtp.server.request import Effort, Finish, Json, Refusal
 
 HARMLESS = {
     "user",
@@ -39,6 +39,8 @@ class Format(Part):
     def enforced(self) -> Schema | None:
         if self.type == "text":
             return None
+        if self.type == "json_schema" and self.json_schema is None:
+            raise Refusal("A json_schema format needs a schema. Add one, or use json_object.")
         return {"type": "object"} if self.json_schema is None else self.json_schema
 
 
