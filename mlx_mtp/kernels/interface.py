@@ -17,6 +17,8 @@ from mlx_mtp.kernels.operands import (
 
 # A matrix in the back end's own layout, which only that back end reads.
 Packed = Any
+# Each span's keys and values.
+Buffers = list[tuple[mx.array, mx.array]]
 
 
 class Kernels(Protocol):
@@ -77,6 +79,9 @@ class Kernels(Protocol):
     def swiglu(self, x: mx.array) -> mx.array:
         """`silu(first half) * second half` of the last axis."""
 
+    def mlp(self, x: mx.array, norm: Norm, gate_up: Packed, down: Packed) -> mx.array:
+        """`x + down(swiglu(gate_up(norm(x))))`, with the bits of those two matmuls."""
+
     def route(self, logits: mx.array, count: int, normalize: bool) -> tuple[mx.array, mx.array]:
         """The ids and softmax weights, each [rows, count], of each row's best experts."""
 
@@ -97,12 +102,23 @@ class Kernels(Protocol):
 
     def attention(
         self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
-    ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
+    ) -> tuple[mx.array, Buffers]:
         """Norm and rotate the rows, append their keys and values, and attend causally.
 
         Returns the output and each span's updated buffers. The old buffers must not be used
         again, since a back end may write in place.
         """
+
+    def attention_layer(
+        self,
+        x: mx.array,
+        norm: Norm,
+        qkv: Packed,
+        spec: AttentionSpec,
+        spans: Sequence[KVSpan],
+        output: Packed,
+    ) -> tuple[mx.array, Buffers]:
+        """`x + output(attention(qkv(norm(x))))`, with the bits of those three, and the buffers."""
 
     def gated_delta(
         self, x: mx.array, spec: DeltaSpec, state: DeltaState

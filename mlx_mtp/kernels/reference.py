@@ -9,7 +9,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from mlx_mtp.kernels import kv_format
-from mlx_mtp.kernels.interface import Kernels, Packed
+from mlx_mtp.kernels.interface import Buffers, Kernels, Packed
 from mlx_mtp.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -88,6 +88,9 @@ class ReferenceKernels:
     def swiglu(self, x: mx.array) -> mx.array:
         return swiglu(*mx.split(x, 2, axis=-1))
 
+    def mlp(self, x: mx.array, norm: Norm, gate_up: Packed, down: Packed) -> mx.array:
+        return self.matmul(self.matmul(x, gate_up, norm=norm, swiglu=True), down, residual=x)
+
     def route(self, logits: mx.array, count: int, normalize: bool) -> tuple[mx.array, mx.array]:
         ids = mx.stop_gradient(mx.argsort(-logits, axis=-1)[:, :count])
         if normalize:
@@ -110,6 +113,8 @@ class ReferenceKernels:
         """The bare product of each row of `x` with its own expert."""
         x = mx.expand_dims(x, -2)
         if m.scales is None:
+            if mx.default_device() == mx.cpu:
+                x = x.astype(mx.float32)  # its gather_mm takes nothing else
             y = mx.gather_mm(
                 x, m.weight.swapaxes(-1, -2), rhs_indices=ids, sorted_indices=is_sorted
             )
@@ -141,7 +146,7 @@ class ReferenceKernels:
 
     def attention(
         self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
-    ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
+    ) -> tuple[mx.array, Buffers]:
         outputs, buffers, first = [], [], 0
         for span in spans:
             keys, values, start, rows = span
@@ -155,6 +160,18 @@ class ReferenceKernels:
             buffers.append((keys, values))
             first += rows
         return mx.concatenate(outputs), buffers
+
+    def attention_layer(
+        self,
+        x: mx.array,
+        norm: Norm,
+        qkv: Packed,
+        spec: AttentionSpec,
+        spans: Sequence[KVSpan],
+        output: Packed,
+    ) -> tuple[mx.array, Buffers]:
+        y, buffers = self.attention(self.matmul(x, qkv, norm=norm), spec, spans)
+        return self.matmul(y, output, residual=x), buffers
 
     def attend(self, q: mx.array, spec: AttentionSpec, span: KVSpan) -> mx.array:
         """Attend from queries, [heads, rows, head_dim], to buffers that hold their positions."""

@@ -1,5 +1,7 @@
 """One suite for every back end: right against float64 numpy, and the same bits at any row count."""
 
+from itertools import chain
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -158,6 +160,14 @@ def test_experts(kernels, bits, rows, normalize):
     assert_close(y, expected, matmul_tolerance(kernels, mx.float32, bits))
 
 
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_unquantized_experts_of_16_bits(kernels, dtype):
+    experts, x = random_matrix((3, 16, 64), 0, 0, dtype), normal(1, 1, 64, dtype=dtype)
+    y = kernels.gather_matmul(x, kernels.pack(experts), mx.array([[2]], mx.uint32))
+    assert y.dtype == dtype
+    assert_close(y, definitions.wide(x) @ definitions.weights(experts)[2].T, ROUNDING[dtype])
+
+
 def test_experts_rows_are_independent(exact_kernels):
     x, logits, experts = normal(17, 96), normal(17, 10), list(random_experts(4))
     together = bits_of(experts_layer(exact_kernels, x, logits, *experts))
@@ -246,6 +256,43 @@ def test_attention_sequences_are_independent(exact_kernels):
     first, _ = exact_kernels.attention(qkv[:2], spec, [span_after(pasts[0], 2)])
     second, _ = exact_kernels.attention(qkv[2:], spec, [span_after(pasts[1], 3)])
     assert np.array_equal(bits_of(both), bits_of(mx.concatenate([first, second])))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_half_a_layer_has_the_bits_of_its_operations(kernels, dtype):
+    spec = attention_spec(64, 2, 1, dtype, qwen=True)
+    shapes = [(spec.query_width + 128, 64), (64, 128), (192, 64), (64, 96)]
+    qkv, output, gate_up, down = (
+        kernels.pack(random_matrix(shape, 4, 32, dtype, bias=True)) for shape in shapes
+    )
+    x, norm = normal(5, 64, dtype=dtype), random_norm(64, dtype)
+    pasts = [random_past(spec, length, dtype) for length in (9, 0)]
+
+    def spans():
+        return [span_after(pasts[0], 2), span_after(pasts[1], 3)]
+
+    y, buffers = kernels.attention(kernels.matmul(x, qkv, norm=norm), spec, spans())
+    inner = kernels.matmul(x, gate_up, norm=norm, swiglu=True)
+    apart = [kernels.matmul(y, output, residual=x), kernels.matmul(inner, down, residual=x)]
+    y, fused_buffers = kernels.attention_layer(x, norm, qkv, spec, spans(), output)
+    fused = [y, kernels.mlp(x, norm, gate_up, down)]
+    for one, other in zip(chain(apart, *buffers), chain(fused, *fused_buffers), strict=True):
+        assert np.array_equal(bits_of(one), bits_of(other))
+
+
+def test_operands_outlive_their_last_reference_until_the_work_is_done(kernels):
+    x, results, expected = normal(2, 256), [], []
+    for _ in range(20):
+        matrix = random_matrix((256, 256), 0, 0, mx.float32)
+        expected.append(definitions.matmul(x, matrix))
+        packed = kernels.pack(matrix)
+        mx.eval(packed if isinstance(packed, tuple) else [])
+        results.append(kernels.matmul(x, packed))
+    del matrix, packed
+    mx.async_eval(results)
+    # These would take over the weights' memory if it were free.
+    [mx.array(np.zeros((256, 256), np.float32)) for _ in results]
+    assert_close(mx.stack(results), np.stack(expected), 1e-4)
 
 
 def delta_case(rows, key_dim, value_dim, dtype):

@@ -29,6 +29,8 @@ struct Attention {
 
   static constexpr int kMostDims = 512;
 
+  int input_width() const { return heads * query_stride() + 2 * kv_heads * head_dim; }
+
   void run(Pool& pool) const {
     // For each query: itself, its running result, and a result for each chunk of a wave. Waves keep
     // that memory the same at any length.
@@ -77,7 +79,7 @@ struct Attention {
   int group() const { return heads / kv_heads; }
   int query_stride() const { return gated ? 2 * head_dim : head_dim; }
   Tensor input_row(const KVSpan& span, int row) const {
-    return qkv + size_t(span.first_row + row) * (heads * query_stride() + 2 * kv_heads * head_dim);
+    return qkv + size_t(span.first_row + row) * input_width();
   }
   int position(const Team& team, int q) const {
     return team.span->start + (team.first + q) / group();

@@ -8,7 +8,7 @@ from mlx_mtp.errors import notify
 from mlx_mtp.kernels.cpu.build import load_extension
 from mlx_mtp.kernels.cpu.packing import TILE, Tiles, can_pack, pack_tiles
 from mlx_mtp.kernels.cpu.processor import available_forms
-from mlx_mtp.kernels.interface import Packed
+from mlx_mtp.kernels.interface import Buffers, Packed
 from mlx_mtp.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -19,6 +19,9 @@ from mlx_mtp.kernels.operands import (
     Norm,
 )
 from mlx_mtp.kernels.reference import ReferenceKernels
+
+# The fused SwiGLU pairs whole tiles.
+_TILE_PAIR = 2 * TILE
 
 
 class CpuKernels(ReferenceKernels):
@@ -52,7 +55,7 @@ class CpuKernels(ReferenceKernels):
     def embed(self, ids: mx.array, table: Packed) -> mx.array:
         if not isinstance(table, Tiles):
             return super().embed(ids, table).astype(mx.float32)
-        return self.extension.embed(ids, table.data, table.format, table.dtype)
+        return self.extension.embed(ids, table)
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return self.extension.rms_norm(x, *norm)
@@ -73,6 +76,12 @@ class CpuKernels(ReferenceKernels):
             )
         return self._multiply(x, matrix, norm, swiglu, residual, None, dtype or x.dtype)
 
+    def mlp(self, x: mx.array, norm: Norm, gate_up: Packed, down: Packed) -> mx.array:
+        is_packed = isinstance(gate_up, Tiles) and isinstance(down, Tiles)
+        if is_packed and gate_up.format[0] % _TILE_PAIR == 0:
+            return self.extension.mlp(x, norm, gate_up, down)
+        return super().mlp(x, norm, gate_up, down)
+
     def gather_matmul(
         self, x: mx.array, experts: Packed, ids: mx.array, *, swiglu: bool = False
     ) -> mx.array:
@@ -82,26 +91,24 @@ class CpuKernels(ReferenceKernels):
 
     def attention(
         self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
-    ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
+    ) -> tuple[mx.array, Buffers]:
         if not self._handles_heads(spec.head_dim):
             return super().attention(qkv, spec, spans)
-        buffers, extents, length = [], [], 0
-        for keys, values, start, rows in spans:
-            buffers += [keys, values]
-            extents += [start, rows]
-            length = max(length, start + rows)
-        sizes = (spec.heads, spec.kv_heads, spec.head_dim, spec.window, int(spec.gated))
-        y, *written = self.extension.attention(
-            qkv,
-            spec.rope.table(length),
-            sizes,
-            spec.scale,
-            spec.q_norm,
-            spec.k_norm,
-            buffers,
-            extents,
-        )
-        return y, list(zip(written[::2], written[1::2], strict=True))
+        return self._attend(qkv, spec, spans, None)
+
+    def attention_layer(
+        self,
+        x: mx.array,
+        norm: Norm,
+        qkv: Packed,
+        spec: AttentionSpec,
+        spans: Sequence[KVSpan],
+        output: Packed,
+    ) -> tuple[mx.array, Buffers]:
+        is_packed = isinstance(qkv, Tiles) and isinstance(output, Tiles)
+        if is_packed and self._handles_heads(spec.head_dim):
+            return self._attend(x, spec, spans, (norm, qkv, output))
+        return super().attention_layer(x, norm, qkv, spec, spans, output)
 
     def gated_delta(
         self, x: mx.array, spec: DeltaSpec, state: DeltaState
@@ -125,11 +132,24 @@ class CpuKernels(ReferenceKernels):
         experts: mx.array | None,
         dtype: mx.Dtype,
     ) -> mx.array:
-        # The fused SwiGLU pairs whole tiles.
-        if swiglu and tiles.format[0] % (2 * TILE):
+        if swiglu and tiles.format[0] % _TILE_PAIR:
             y = self.swiglu(self._multiply(x, tiles, norm, False, None, experts, mx.float32))
             return (y if residual is None else y + residual).astype(dtype)
-        return self.extension.matmul(x, *tiles, norm, swiglu, residual, experts, dtype)
+        return self.extension.matmul(x, tiles, norm, swiglu, residual, experts, dtype)
+
+    def _attend(
+        self,
+        x: mx.array,
+        spec: AttentionSpec,
+        spans: Sequence[KVSpan],
+        projections: tuple[Norm, Tiles, Tiles] | None,
+    ) -> tuple[mx.array, Buffers]:
+        turns = spec.rope.table(max([span.start + span.rows for span in spans]))
+        sizes = (spec.heads, spec.kv_heads, spec.head_dim, spec.window, int(spec.gated))
+        y, *written = self.extension.attention(
+            x, turns, sizes, spec.scale, spec.q_norm, spec.k_norm, spans, projections
+        )
+        return y, list(zip(written[::2], written[1::2], strict=True))
 
     def _handles_heads(self, size: int) -> bool:
         if size % 16 == 0 and size <= 512:

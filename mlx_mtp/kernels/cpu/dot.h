@@ -22,8 +22,8 @@ constexpr int kRowsInRegisters = 4;
 using Partial = __m256i;
 MTP_INLINE Partial dot(Partial sum, Words codes, const char* x) {
   __m256i products = _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(load<int>(x)));
-  sum = _mm256_add_epi16(sum, products);
-  asm("" : "+x"(sum));  // or GCC regroups the additions and spills every product
+  // Spelled out, or GCC regroups the additions and spills the products.
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
   return sum;
 }
 MTP_INLINE Ints widen(Partial sum) { return (Ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(1)); }

@@ -19,6 +19,8 @@ struct Matmul {
   const uint32_t* experts;  // one for each output row, or null
   int expert_count;
 
+  int width() const { return swiglu ? outputs / 2 : outputs; }
+
   void run(Pool& pool) const {
     const char* prepared = prepare_rows(pool);
     std::vector<int> order(output_rows);
@@ -46,8 +48,6 @@ struct Matmul {
     const int* rows;
     int count;
   };
-
-  int width() const { return swiglu ? outputs / 2 : outputs; }
 
   const char* prepare_rows(Pool& pool) const {
     static thread_local Scratch<char> all_rows;
@@ -98,6 +98,12 @@ struct Matmul {
       for (int first = 0; first < block.count; first += step) {
         const int count = std::min(step, block.count - first), up_tile = tile + width() / kTile;
         TileSums sums[kMostRows], ups[kMostRows];
+        // A store that misses the cache would hold up the next tile's work.
+        for (int r = 0; r < count; ++r) {
+          const size_t at = size_t(block.rows[first + r]) * width() + tile * kTile;
+          __builtin_prefetch((out + at).data, 1);
+          if (residual) __builtin_prefetch((residual + at).data);
+        }
         biased_tile(block.matrix, tile_bytes, tile, rows + first, count, sums);
         if (swiglu) biased_tile(block.matrix, tile_bytes, up_tile, rows + first, count, ups);
         for (int r = 0; r < count; ++r) {

@@ -1,12 +1,13 @@
 // The Python module: each operation checks its shapes and hands its buffers to a kernel.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "attention.h"
 #include "gated_delta.h"
-#include "matmul.h"
+#include "layer_ops.h"
 #include "pick.h"
 #include "primitive.h"
 #include "training_ops.h"
@@ -14,45 +15,11 @@
 namespace mtp {
 namespace {
 
-// `format` is [outputs, inputs, bits, group size].
-Layout layout_of(const std::vector<int>& format, mx::Dtype dtype) {
-  return {format[1], format[2], format[3], type_of(dtype)};
-}
-
-mx::array matmul(const mx::array& x, const mx::array& tiles, const std::vector<int>& format,
-                 mx::Dtype weight_type, const OptionalArray& bias, const OptionalNorm& norm,
-                 bool swiglu, const OptionalArray& residual, const OptionalArray& experts,
-                 mx::Dtype dtype) {
-  Matmul op{layout_of(format, weight_type), format[0], swiglu};
-  mx::Shape shape = experts ? experts->shape() : mx::Shape{x.shape(0)};
-  op.input_rows = x.size() / op.layout.inputs;
-  op.output_rows = experts ? experts->size() : op.input_rows;
-  op.expert_count = tiles.shape(0);
-  op.norm.eps = eps_of(norm);
-  shape.push_back(swiglu ? op.outputs / 2 : op.outputs);
-  require(x.size() > 0 && x.shape(-1) == op.layout.inputs, "matmul: x does not fit the matrix");
-  require(!residual || residual->shape() == shape, "matmul: the residual has the wrong shape");
-  Arrays inputs{x, tiles, or_empty(bias), gain_of(norm), or_empty(residual), or_empty(experts)};
-  return launch("Matmul", shape, dtype, std::move(inputs),
-                [op](const Arrays& in, Arrays& out) mutable -> Job {
-                  allocate(out[0]);
-                  op.x = tensor(in[0]);
-                  op.weights = in[1].data<char>();
-                  op.bias = tensor(in[2]);
-                  op.norm.gain = tensor(in[3]);
-                  op.residual = tensor(in[4]);
-                  op.experts = reinterpret_cast<const uint32_t*>(tensor(in[5]).data);
-                  op.out = tensor(out[0]);
-                  return [op] { op.run(*pool); };
-                });
-}
-
-mx::array embed(const mx::array& ids, const mx::array& tiles, const std::vector<int>& format,
-                mx::Dtype weight_type) {
-  const Layout layout = layout_of(format, weight_type);
+mx::array embed(const mx::array& ids, const Tiles& table) {
+  const Layout layout = layout_of(table);
   const int count = ids.size();
-  const uint32_t last = format[0] - 1;
-  Arrays inputs{ids.itemsize() == 4 ? ids : mx::astype(ids, mx::uint32), tiles};
+  const uint32_t last = std::get<1>(table)[0] - 1;
+  Arrays inputs{ids.itemsize() == 4 ? ids : mx::astype(ids, mx::uint32), std::get<0>(table)};
   return launch("Embed", {count, layout.inputs}, mx::float32, std::move(inputs),
                 [=](const Arrays& in, Arrays& out) -> Job {
                   allocate(out[0]);
@@ -85,55 +52,6 @@ mx::array rms_norm(const mx::array& x, const mx::array& gain, float eps) {
       });
 }
 
-KVRows kv_format_of(const mx::array& buffer, int head_dim) {
-  const int bits = buffer.dtype() == mx::uint32 ? buffer.shape(2) * kKVGroup / head_dim - 1 : 0;
-  return {nullptr, type_of(buffer.dtype()), bits, head_dim};
-}
-
-// `sizes` is [heads, kv_heads, head_dim, window, gated]. `buffers` holds each span's keys and
-// values, and `extents` its start and row count. Returns the output, then the buffers.
-Arrays attention(const mx::array& qkv, const mx::array& rope, const std::vector<int>& sizes,
-                 float scale, const OptionalNorm& q_norm, const OptionalNorm& k_norm,
-                 const Arrays& buffers, const std::vector<int>& extents) {
-  Attention op{sizes[0], sizes[1], sizes[2], rope.shape(1), sizes[3], sizes[4] != 0, scale};
-  op.q_norm.eps = eps_of(q_norm);
-  op.k_norm.eps = eps_of(k_norm);
-  int rows = 0;
-  for (size_t i = 0; i < extents.size(); rows += extents[i + 1], i += 2) {
-    const KVRows format = kv_format_of(buffers[i], op.head_dim);
-    op.spans.push_back({format, format, buffers[i].shape(1), extents[i], extents[i + 1], rows});
-    require(size_t(format.row_bytes()) == buffers[i].shape(2) * buffers[i].itemsize(),
-            "attention: the cache does not fit the heads");
-    require(extents[i] + extents[i + 1] <= buffers[i].shape(1), "attention: the cache has no room");
-  }
-  require(rows == qkv.shape(0), "attention: the spans do not cover the rows");
-  Arrays inputs{qkv, rope, gain_of(q_norm), gain_of(k_norm)};
-  std::vector<mx::Shape> shapes{{rows, op.heads * op.head_dim}};
-  std::vector<mx::Dtype> dtypes{qkv.dtype()};
-  for (const mx::array& buffer : buffers) {
-    inputs.push_back(buffer);
-    shapes.push_back(buffer.shape());
-    dtypes.push_back(buffer.dtype());
-  }
-  auto plan = [op](const Arrays& in, Arrays& out) mutable -> Job {
-    allocate(out[0]);
-    op.qkv = tensor(in[0]);
-    op.rope = in[1].data<float>();
-    op.q_norm.gain = tensor(in[2]);
-    op.k_norm.gain = tensor(in[3]);
-    op.out = tensor(out[0]);
-    // Written in place: waiting for MLX to donate the buffer would often copy the whole cache.
-    for (size_t i = 1; i < out.size(); ++i) {
-      out[i].copy_shared_buffer(in[3 + i]);
-      KVSpan& span = op.spans[(i - 1) / 2];
-      (i % 2 ? span.keys : span.values).data = out[i].data<char>();
-    }
-    return [op] { op.run(*pool); };
-  };
-  return mx::array::make_arrays(std::move(shapes), dtypes,
-                                std::make_shared<Kernel>("Attention", std::move(plan)), inputs);
-}
-
 // `inputs` is [x, conv, a_log, dt_bias, gain, window, memory]. Returns [output, window, memory].
 Arrays gated_delta(const Arrays& inputs, int key_heads, float eps) {
   const mx::array &x = inputs[0], &window = inputs[5], &memory = inputs[6];
@@ -155,10 +73,9 @@ Arrays gated_delta(const Arrays& inputs, int key_heads, float eps) {
     op.new_memory = out[2].data<float>();
     return [op] { op.run(*pool); };
   };
-  return mx::array::make_arrays(
-      {{op.rows, op.value_heads * op.value_dim}, window.shape(), memory.shape()},
-      {x.dtype(), x.dtype(), mx::float32}, std::make_shared<Kernel>("GatedDelta", std::move(plan)),
-      inputs);
+  return launch("GatedDelta",
+                {{op.rows, op.value_heads * op.value_dim}, window.shape(), memory.shape()},
+                {x.dtype(), x.dtype(), mx::float32}, inputs, std::move(plan));
 }
 
 mx::array pick(const mx::array& logits, float temp, float top_p, float min_p, int top_k,
@@ -204,6 +121,7 @@ NB_MODULE(MTP_MODULE, module) {
     if (!mtp::pool) mtp::pool = new mtp::Pool(threads);
   });
   module.def("matmul", mtp::matmul);
+  module.def("mlp", mtp::mlp);
   module.def("embed", mtp::embed);
   module.def("rms_norm", mtp::rms_norm);
   module.def("attention", mtp::attention);

@@ -54,19 +54,31 @@ class Kernel : public mx::Primitive {
   Kernel(const char* name, Plan plan)
       : Primitive(cpu_stream()), name_(name), plan_(std::move(plan)) {}
 
+  // Keeps the operands that are computed already, and returns the others for the graph's inputs.
+  // MLX's bookkeeping for an input costs more than a small matrix takes to multiply.
+  Arrays keep_finished(Arrays operands) {
+    Arrays inputs;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (operands[i].is_available() && operands[i].flags().row_contiguous) continue;
+      inputs.push_back(std::exchange(operands[i], or_empty({})));
+      places_.push_back(i);
+    }
+    kept_ = std::make_shared<const Arrays>(std::move(operands));
+    return inputs;
+  }
+
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
     auto& encoder = mx::cpu::get_command_encoder(stream());
-    Arrays dense = inputs;
-    for (mx::array& input : dense) {
-      if (!input.flags().row_contiguous && !takes_strides()) input = compact(input, encoder);
+    Arrays operands = kept_ ? *kept_ : inputs;
+    for (size_t i = 0; i < places_.size(); ++i) {
+      const mx::array& input = inputs[i];
+      operands[places_[i]] = input.flags().row_contiguous ? input : compact(input, encoder);
     }
-    encoder.dispatch(plan_(dense, outputs));
+    // The job outlives this primitive, and MLX keeps only the graph's inputs alive for it.
+    encoder.dispatch([job = plan_(operands, outputs), kept = kept_] { job(); });
   }
   void eval_gpu(const Arrays&, Arrays&) override { throw std::runtime_error("CPU only"); }
   const char* name() const override { return name_; }
-
- protected:
-  virtual bool takes_strides() const { return false; }
 
  private:
   static mx::array compact(const mx::array& view, mx::cpu::CommandEncoder& encoder) {
@@ -88,12 +100,22 @@ class Kernel : public mx::Primitive {
 
   const char* name_;
   Plan plan_;
+  std::shared_ptr<const Arrays> kept_;
+  std::vector<int> places_;  // of the inputs among the operands
 };
 
-inline mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays inputs,
+// The plan gets every operand, in order and contiguous.
+inline Arrays launch(const char* name, std::vector<mx::Shape> shapes,
+                     const std::vector<mx::Dtype>& dtypes, Arrays operands, Kernel::Plan plan) {
+  const auto kernel = std::make_shared<Kernel>(name, std::move(plan));
+  return mx::array::make_arrays(std::move(shapes), dtypes, kernel,
+                                kernel->keep_finished(std::move(operands)));
+}
+
+inline mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, Arrays operands,
                         Kernel::Plan plan) {
-  return mx::array(std::move(shape), dtype, std::make_shared<Kernel>(name, std::move(plan)),
-                   std::move(inputs));
+  const auto kernel = std::make_shared<Kernel>(name, std::move(plan));
+  return mx::array(std::move(shape), dtype, kernel, kernel->keep_finished(std::move(operands)));
 }
 
 }  // namespace mtp

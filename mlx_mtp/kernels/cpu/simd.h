@@ -122,7 +122,7 @@ MTP_INLINE Floats exponential(Floats x) {
   Floats r = fmadd(to_floats(n), splat(-0.693359375f), clamped);
   r = fmadd(to_floats(n), splat(2.12194440e-4f), r);
   Floats series = splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+  MTP_UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = fmadd(series, r, splat(term));
   }
   return x < -87.0f ? Floats{} : series * (Floats)((n + 127) << 23);
@@ -133,8 +133,8 @@ MTP_INLINE Floats logarithm(Floats x) {
   Ints n = ((Ints)x - 0x3f3504f3) >> 23;  // the constant is sqrt(1/2)
   Floats m = (Floats)((Words)x - ((Words)n << 23)), s = (m - 1.0f) / (m + 1.0f);
   Floats series = splat(2.0f / 9);
-  for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f})
-    series = fmadd(series, s * s, splat(term));
+  MTP_UNROLL for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series =
+      fmadd(series, s * s, splat(term));
   return fmadd(to_floats(n), splat(0.693147181f), series * s);
 }
 

@@ -34,9 +34,32 @@ struct Layout {
 
 using TileSums = Floats[kTileVectors];
 
-inline void quantize_row(const float* x, const Layout& layout, char* out) {
+// Stores 32 codes as bytes. A word of 4-bit weights has its even inputs in the low nibbles, so
+// those come first.
+MTP_INLINE void narrow_32(const int32_t* codes, int bits, char* out) {
+#if defined(MTP_AVX512) || defined(MTP_AVX2)
+  const auto pack = [&](int i) {
+    return _mm256_packs_epi32(load<__m256i>(codes + i), load<__m256i>(codes + i + 8));
+  };
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(pack(0), pack(16)),
+                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+  store(out, bits == 4 ? _mm256_shuffle_epi8(bytes, _mm256_set_m128i(order, order)) : bytes);
+#else
+  for (int i = 0; i < 32; ++i) out[i] = codes[i];
+  for (int i = 0; bits == 4 && i < 32; i += 8) {
+    uint64_t bytes = load<uint64_t>(out + i), swap = (bytes ^ bytes >> 8) & 0x0000ff000000ff00;
+    bytes ^= swap | swap << 8;
+    swap = (bytes ^ bytes >> 16) & 0x00000000ffff0000;
+    store(out + i, bytes ^ (swap | swap << 16));
+  }
+#endif
+}
+
+inline void quantize_row(const float* x, const Layout layout, char* out) {
   const int size = layout.group_size;
-  for (int g = 0; g < layout.groups(); ++g, x += size, out += layout.row_group_bytes()) {
+  for (int g = 0, groups = layout.groups(); g < groups;
+       ++g, x += size, out += layout.row_group_bytes()) {
     Floats peaks{}, sums{};
     for (int i = 0; i < size; i += kLanes) {
       peaks = larger(peaks, (Floats)(load<Words>(x + i) & 0x7fffffff));
@@ -48,14 +71,7 @@ inline void quantize_row(const float* x, const Layout& layout, char* out) {
       sums += to_floats(rounded);
       store(codes + i, rounded);
     }
-    for (int i = 0; i < size; ++i) out[i] = codes[i];
-    // A word's low nibbles are its even inputs, so those come first.
-    for (int i = 0; layout.bits == 4 && i < size; i += 8) {
-      uint64_t bytes = load<uint64_t>(out + i), swap = (bytes ^ bytes >> 8) & 0x0000ff000000ff00;
-      bytes ^= swap | swap << 8;
-      swap = (bytes ^ bytes >> 16) & 0x00000000ffff0000;
-      store(out + i, bytes ^ (swap | swap << 16));
-    }
+    for (int i = 0; i < size; i += 32) narrow_32(codes + i, layout.bits, out + i);
     store(out + size, peak / 127.0f);
     store(out + size + sizeof(float), sum_lanes(sums));
   }

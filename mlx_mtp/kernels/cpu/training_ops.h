@@ -38,8 +38,6 @@ class GemmKernel : public Kernel {
   }
 
  private:
-  bool takes_strides() const override { return true; }
-
   static Strided strided(const mx::array& m) {
     return {m.data<float>(), m.ndim() == 3 ? m.strides(0) : 0, m.strides(-2), m.strides(-1)};
   }

@@ -10,7 +10,7 @@ from mlx_mtp.kernels.gpu import own_operations as own
 from mlx_mtp.kernels.gpu import stock_operations as stock
 from mlx_mtp.kernels.gpu.attention_operation import Attend, Attention
 from mlx_mtp.kernels.gpu.operation import Arrays, Operation, State
-from mlx_mtp.kernels.interface import Packed
+from mlx_mtp.kernels.interface import Buffers, Packed
 from mlx_mtp.kernels.kv_format import bits_of
 from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, DeltaState, Filters, KVSpan, Norm
 from mlx_mtp.kernels.reference import ReferenceKernels
@@ -77,7 +77,7 @@ class Dispatcher(ReferenceKernels, ABC):
 
     def attention(
         self, qkv: mx.array, spec: AttentionSpec, spans: Sequence[KVSpan]
-    ) -> tuple[mx.array, list[tuple[mx.array, mx.array]]]:
+    ) -> tuple[mx.array, Buffers]:
         outputs, buffers, first = [], [], 0
         for keys, values, start, rows in spans:
             own_rows = qkv if len(spans) == 1 else qkv[first : first + rows]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from mlx_mtp.kernels.gpu.findings import Findings
 from mlx_mtp.kernels.gpu.operation import STOCK, Operation
-from mlx_mtp.kernels.gpu.plan import SLOWEST, Choice, Plan
+from mlx_mtp.kernels.gpu.plan import INVARIANT_STOCK, SLOWEST, Choice, Plan
 
 _REPORT = "Please report this with the output of `mlx-mtp doctor`."
 
@@ -51,4 +51,6 @@ def _outcome(choices: list[Choice]) -> str:
         return "Stock MLX runs instead, so tokens may vary with depth"
     if all(choice.is_own for choice in choices):
         return "A variant that passed runs instead, with the same tokens at any depth"
+    if all(choice == INVARIANT_STOCK for choice in choices):
+        return "Stock MLX runs instead, with the same tokens at any depth"
     return "Stock MLX runs instead, row by row, with the same tokens at any depth"

@@ -42,7 +42,7 @@ class Operation(ABC):
     """`operands` holds one for each call seen, such as the same projection in every layer."""
 
     name: ClassVar[str]
-    # Whether MLX's source shows stock to be row-invariant, so that we have no kernel of our own.
+    # Whether MLX's source shows stock to be row-invariant, so that it needs no kernel of ours.
     stock_is_invariant: ClassVar[bool] = False
 
     def __init__(self, operand: Any, inputs: Arrays) -> None:

@@ -39,12 +39,14 @@ Plan = dict[Operation, Choice]
 
 def first_choice(operation: Operation, findings: Findings) -> Choice:
     """The fastest exact choice that the operation is meant to have, or else stock row by row."""
-    if operation.stock_is_invariant:
-        return BY_ROW if findings[STOCK].failure else INVARIANT_STOCK
+    if operation.stock_is_invariant and findings[STOCK].failure:
+        return BY_ROW
     passed = {name: found.digest for name, found in findings.items() if found.digest}
     twins = [
         Choice(one, other) for one in passed for other in passed if passed[one] == passed[other]
     ]
+    if operation.stock_is_invariant:
+        twins.append(INVARIANT_STOCK)
 
     def against_stock(choice: Choice) -> float:
         return sum(
@@ -70,7 +72,7 @@ def keep_pace(plan: Plan, found: Mapping[Operation, Findings]) -> Plan:
         ratios = (_ratio(round_seconds(candidate, found, rows), stock[rows]) for rows in stock)
         return sum(max(ratio - SLOWEST, 0) for ratio in ratios)
 
-    movable = [operation for operation, choice in plan.items() if choice != INVARIANT_STOCK]
+    movable = [op for op, choice in plan.items() if choice == BY_ROW or not op.stock_is_invariant]
     for fallback in (BY_ROW, INEXACT):
         trial = plan
         while excess(trial) > 0:

@@ -1,15 +1,18 @@
 """The operations that stay with stock MLX, which gives each row its own threads in a fixed way."""
 
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_mtp.kernels.gpu.operation import Arrays, Operation, Pack, State, normal
+from mlx_mtp.kernels.gpu.operation import OURS, Arrays, Operation, Pack, State, Variant, normal
 from mlx_mtp.kernels.gpu.own_operations import fits_in_float32, matrix_signature, matrix_size
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.operands import Filters, Matrix, Norm
-from mlx_mtp.kernels.picking import gumbel_noise
+from mlx_mtp.kernels.picking import gumbel_noise, pick
+from mlx_mtp.metal.library import Library
+from mlx_mtp.metal.picking import noisy_scores
 
 # Qwen's published settings, which take the path that most answers take.
 USUAL_FILTERS = Filters(temp=0.7, top_p=0.8, top_k=20)
@@ -104,9 +107,16 @@ class GatherMatmul(StockOperation):
 
 
 class Pick(StockOperation):
-    """The operand is the filters, and the state is the noise keys of the rows still to come."""
+    """The operand is the filters, and the state is the noise keys of the rows still to come.
+
+    Our variant is stock's but for the noise, and is there only to save dispatches.
+    """
 
     name = "pick"
+
+    def __init__(self, operand: Filters, inputs: Arrays) -> None:
+        # One verdict serves all filters, and a greedy pick would leave the noise unchecked.
+        super().__init__(USUAL_FILTERS, inputs)
 
     @staticmethod
     def signature(operand: Filters) -> tuple[object, ...]:
@@ -117,6 +127,15 @@ class Pick(StockOperation):
     ) -> tuple[Arrays, State]:
         rows = len(inputs[0])
         return [kernels.pick(inputs[0], operand, state[:rows])], state[rows:]
+
+    def own_variants(self, library: Library) -> dict[str, Variant]:
+        score = partial(noisy_scores, library)
+
+        def run(filters: Filters, inputs: Arrays, state: State) -> tuple[Arrays, State]:
+            rows = len(inputs[0])
+            return [pick(inputs[0], filters, state[:rows], score)], state[rows:]
+
+        return {OURS: run}
 
     def evidence(self, inputs: Arrays) -> Arrays:
         # A token seldom shows a changed bit. These are the steps of any filter that round.
