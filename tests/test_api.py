@@ -94,7 +94,6 @@ def test_reference_kernels_do_not_claim_to_be_exact(dense_folder):
         ({"prefill_step_size": 0}, "prefill_step_size"),
         ({"logits_processors": make_logits_processors({272: 1})}, "logit_bias"),
         ({"logits_processors": print}, "list of functions"),
-        ({"kv_bits": 4}, "kv_bits"),
         ({"draft_model": object()}, "draft_model"),
         ({"prompt_cache": []}, "prompt_cache"),
         ({"max_kv_size": 9}, "max_kv_size"),

@@ -34,7 +34,7 @@ jobs:
           scripts/test --version
           .venv/bin/python -c 'import mlx.core as mx; print(mx.device_info()); assert mx.metal.is_available()'
       - name: Kernel tests
-        run: scripts/test tests/metal tests/kernels/test_conformance.py tests/cli/test_doctor.py
+        run: scripts/test tests/metal tests/kernels tests/cli/test_doctor.py
       - name: Doctor
         if: ${{ !cancelled() && steps.setup.outcome == 'success' }}
         run: .venv/bin/mlx-mtp doctor --kernels metal

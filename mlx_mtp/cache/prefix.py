@@ -14,6 +14,8 @@ from mlx_mtp.cache.stack import Cache, Contents
 from mlx_mtp.errors import notify
 
 MOST_SNAPSHOTS = 8
+# Each prompt is compared with every entry, and a server would gather hundreds of short ones.
+_MOST_ENTRIES = 64
 
 
 @dataclass(eq=False)
@@ -131,15 +133,19 @@ class PrefixCache:
         self.entries = [other for other in self.entries if other is not entry]
 
     def make_room(self) -> None:
-        self._evict_down_to(self.max_bytes)
-        for entry in self.entries:
-            while len(entry.snapshots) > 1 and self.nbytes > self.max_bytes:
-                entry.drop_snapshot()
+        if not self._evict_down_to(self.max_bytes):
+            for entry in self.entries:
+                while len(entry.snapshots) > 1 and self.nbytes > self.max_bytes:
+                    entry.drop_snapshot()
 
-    def _evict_down_to(self, nbytes: int) -> None:
-        for entry in self.entries:
-            if not entry.in_use and self.nbytes > nbytes:
-                self.discard(entry)
+    def _evict_down_to(self, nbytes: int) -> bool:
+        """False if the entries in use are too much by themselves."""
+        while len(self.entries) > _MOST_ENTRIES or self.nbytes > nbytes:
+            idle = next((entry for entry in self.entries if not entry.in_use), None)
+            if idle is None:
+                return False
+            self.discard(idle)
+        return True
 
     def _resume(self, entry: Entry, source: Entry, position: int, spare_bytes: int) -> None:
         """A long chat must not need its KV twice, so the next turn takes the buffers over."""

@@ -16,6 +16,9 @@ from mlx_mtp.errors import MTPError, first_line
 COMMANDS = {
     "chat": "chat in the terminal and watch speculation work (the default)",
     "generate": "write one answer: text on stdout, stats on stderr",
+    "serve": "serve OpenAI's and Anthropic's HTTP APIs",
+    "inspect": "tell whether a checkpoint has a usable head, and whether it fits",
+    "convert": "make a quantized MLX model that keeps its head",
     "bench": "measure each depth against off and stock mlx-lm",
     "train-head": "train an MTP head for a model that has none",
     "doctor": "check and time the kernels on this machine",

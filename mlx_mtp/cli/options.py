@@ -231,7 +231,3 @@ def _token_biases(text: str) -> dict[int, float]:
         return {int(token): bias for token, bias in json_object(text).items()}
     except ValueError:
         raise argparse.ArgumentTypeError("needs token ids as its keys") from None
-
-
-def add_max_depth_argument(parser: argparse.ArgumentParser) -> None:
-    add_engine_arguments(parser, with_depth=False)

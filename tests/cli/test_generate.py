@@ -165,7 +165,8 @@ def test_prompt_from_stdin(generate, calls, monkeypatch, encoding):
         (("--ignore-chat-template", "--system-prompt", "x"), "need the chat template"),
         (("--model", "/no/such/model"), "neither a path"),
         (("--head", __file__), "not a safetensors file"),
-        (("--kv-bits", 4), "not supported: --kv-bits"),
+        (("--kv-bits", "3"), "choose from 8, 4"),
+        (("--max-kv-size", "9"), "not supported: --max-kv-size"),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else "",
 )

@@ -111,7 +111,7 @@ def test_a_second_load_starts_from_the_first_ones_costs(dense_folder, tmp_path, 
     "change", [{"version": 2}, {"relative_costs": [1, 0]}, {"acceptance": "x"}]
 )
 def test_a_damaged_record_is_reported_and_measured_again(tmp_path, notices, change):
-    sound = {"version": 1, "relative_costs": [1] * 16, "acceptance": 0.5}
+    sound = {"version": 1, "relative_costs": [1] * KINDS, "acceptance": 0.5}
     sound |= {"deepest_measured": 3, "rounds": 900, "head_works": True}
     (tmp_path / "record.json").write_text(json.dumps(sound))
     assert experience_file.read_experience(tmp_path / "record.json").acceptance.usual == 0.5

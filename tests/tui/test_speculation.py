@@ -130,11 +130,11 @@ async def test_depth_changes_during_an_answer(chatting, author):
 async def test_a_model_without_a_head_says_so(chatting, author, tmp_path):
     author.text = None
     model = tiny.write_converted(tmp_path / "headless", head=False)
-    async with chatting(model=model, max_tokens=4) as user:
+    async with chatting(model=model, max_tokens=2) as user:
         await user.see("No usable MTP head")
         await user.ask()
         await user.see("no drafts")
-        assert re.search(r"Drafter +none", user.screen)
+        assert re.search(r"Drafter +ngram", user.screen)
         await user.press("ctrl+g")
         await user.see("no drafts to race")
 
