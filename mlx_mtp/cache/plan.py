@@ -99,9 +99,13 @@ class MemoryPlan:
         return longest if longest < _LONGEST - 1 else sys.maxsize
 
     def prompt_chunk(self, length: int, kv_bits: int | None) -> int | None:
-        """A smaller chunk than the kernels' own, if that would not fit. Depth never changes it."""
+        """A smaller chunk than the kernels' own, if memory is short. Depth never changes it."""
         chunk = self.prefill.chunk
-        while chunk > STEP and self._needs([length], kv_bits, True, chunk).total > self.limit:
+        while chunk > STEP:
+            # Scratch is the least certain figure, and a smaller chunk costs little.
+            needs = self._needs([length], kv_bits, True, chunk)
+            if needs.total + needs.scratch <= self.limit:
+                break
             chunk = max(chunk // 2, STEP)
         return None if chunk == self.prefill.chunk else chunk
 

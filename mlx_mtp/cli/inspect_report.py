@@ -46,7 +46,7 @@ def as_document(report: Report, revision: str | None) -> dict[str, Any]:
 
 def _memory(report: Report, plan: MemoryPlan) -> dict[str, Any]:
     def ceiling(plan: MemoryPlan | None, bits: int) -> int | None:
-        return plan and min(plan.ceiling(bits, True), plan.context_length or 2**31)
+        return min(plan.ceiling(bits, True), plan.context_length or 2**31) if plan else None
 
     whole, length = report.plan_with_head or plan, min(_USUAL_CONTEXT, plan.context_length or 2**31)
     needs = whole.needs(length, None, drafting=True)

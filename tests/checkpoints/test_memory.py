@@ -76,7 +76,7 @@ def real_config(root, repo):
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_the_config_alone_gives_the_real_weights_and_caches(tmp_path, kind):
-    model, _ = load(WRITERS[kind](tmp_path), head=False)
+    model, _ = load(WRITERS[kind](tmp_path), head=False, kernels="reference")
     trunk = model.trunk
     _, plan = sizing.imagine_trunk(read_config(tmp_path, kind), trunk.kernels, kind)
     assert plan.weights == pytest.approx(model.plan.weights, rel=0.01)
@@ -87,8 +87,7 @@ def test_the_config_alone_gives_the_real_weights_and_caches(tmp_path, kind):
             cache.set_kv_bits(bits)
         trunk(mx.zeros(3, mx.uint32), Batch.of_prompt(trunk.kernels, cache, 3))
         needs = plan.needs(3, bits, drafting=False)
-        # The cpu kernels keep a convolution's few last inputs in float32.
-        assert needs.kv + needs.state == pytest.approx(sizing.bytes_of(cache.arrays()), rel=0.05)
+        assert needs.kv + needs.state == sizing.bytes_of(cache.arrays())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the scratch on Metal is only a bound")
@@ -119,7 +118,7 @@ def test_each_default_model_loads_on_its_mac(mac, real_checkpoints, tmp_path, mo
     shutil.rmtree(folder)
     assert model.drafter is not None and model.plan.most_snapshots == 8
     assert 32_768 < model.context_limit(None, True) < model.context_limit(None, False)
-    assert model.plan.prompt_chunk(2048, None) is None or gib == 8
+    assert model.plan.prompt_chunk(2048, None) is None
 
 
 @pytest.mark.parametrize("gib", [8, 16, 18, 24, 32, 36, 48])
