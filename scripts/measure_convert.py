@@ -107,9 +107,8 @@ def main():
         shard = max(path.stat().st_size for path in target.iterdir())
     bound = 2 * largest + shard
     print(f"{args.shape}, random weights: {total / 1e9:.2f} GB")
-    print(
-        f"bound: 2 x {largest / 1e9:.2f} (tensor) + {shard / 1e9:.2f} (shard) = {bound / 1e9:.2f} GB"
-    )
+    print(f"largest tensor {largest / 1e9:.2f} GB, output shard {shard / 1e9:.2f} GB")
+    print(f"bound: {bound / 1e9:.2f} GB")
     for stage, (resident, arrays) in peaks.items():
         print(f"{stage}: resident {resident / 1e9:.2f} GB, MLX {arrays / 1e9:.2f} GB")
     return int(max(map(max, peaks.values())) >= bound)
