@@ -1,0 +1,132 @@
+"""The models to compare on, with their files for each engine, their prompts and their arms."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.tokenizer_utils import load as load_tokenizer
+
+from mlx_mtp.bench import synthetic
+from mlx_mtp.bench.encoding import PromptEncoder
+from mlx_mtp.bench.prompts import APART, built_in_prompts
+from mlx_mtp.bench.shapes import SHAPES
+from mlx_mtp.checkpoints import hub
+from mlx_mtp.checkpoints.catalog import SMALL_MODEL
+from mlx_mtp.checkpoints.loader import find_model
+from mlx_mtp.checkpoints.quantized_copy import quantized_copy
+from mlx_mtp.files import atomic_path
+from scripts.peers.environments import FOLDER, OURS, python_of, run
+
+# mlx-vlm's default for Qwen's heads.
+_DEPTH = 2
+_RANDOM_PROMPTS, _RANDOM_PROMPT_TOKENS = 3, 16
+
+
+class Arm(NamedTuple):
+    name: str
+    engine: str
+    depth: int | str = 0
+
+
+OFF = Arm("mlx-mtp off", OURS)
+_LLAMA, _STOCK = Arm("llama.cpp Q4_0", "llama.cpp"), Arm("mlx-lm", "mlx-lm")
+
+
+@dataclass(frozen=True)
+class Case:
+    """Every ratio is `leader`'s speed over another arm's."""
+
+    title: str
+    arms: list[Arm]
+    leader: Arm
+    files: dict[str, str | None]
+    prompts: dict[str, Sequence[int]]
+    max_tokens: int
+    # A prompt's length and an answer's that stock MLX can afford on a CPU, and how many of them.
+    slow_work: tuple[int, int, int]
+    ends: Sequence[int] = ()
+    decode: Callable[[list[int]], str] | None = None  # None with random weights
+
+
+def smollm2(peers: Sequence[str]) -> Case:
+    original = hub.cached_snapshot(SMALL_MODEL)
+    original = original or find_model(SMALL_MODEL, hub.pinned_revision(SMALL_MODEL), None)
+    folder = quantized_copy(original, SMALL_MODEL)
+    tokenizer, by_kind = load_tokenizer(folder), {}
+    for prompt in built_in_prompts():
+        if prompt.kind not in APART:
+            by_kind.setdefault(prompt.kind, []).append(prompt)
+    encoder, auto = PromptEncoder(tokenizer, 8192, {}), Arm("mlx-mtp auto", OURS, "auto")
+    in_turn = [prompt for turn in zip_longest(*by_kind.values()) for prompt in turn if prompt]
+    return Case(
+        title="SmolLM2-135M-Instruct, real weights",
+        arms=_among(peers, [auto, OFF, _LLAMA, _STOCK]),
+        leader=auto,
+        files={"model": str(folder), "head": None, "gguf": _gguf(peers, "smollm2", original)},
+        prompts={prompt.name: encoder.encode(prompt) for prompt in in_turn},
+        max_tokens=128,
+        slow_work=(4, 12, 2),
+        ends=sorted(tokenizer.eos_token_ids),
+        decode=tokenizer.decode,
+    )
+
+
+def random_qwen(peers: Sequence[str], shape: str) -> Case:
+    folder = FOLDER / "models" / shape
+    if not folder.exists():
+        with atomic_path(folder) as partial:
+            _write_random_qwen(shape, partial)
+    drafting = [
+        Arm(f"{engine} MTP, depth {_DEPTH}", engine, _DEPTH) for engine in (OURS, "mlx-vlm")
+    ]
+    first_tokens = range(1000, 1000 * (_RANDOM_PROMPTS + 1), 1000)
+    return Case(
+        title=f"{shape} shape, random weights",
+        arms=_among(peers, [OFF, _LLAMA, _STOCK, *drafting]),
+        leader=OFF,
+        files={
+            "model": str(folder / "model"),
+            "head": str(folder / "head"),
+            "gguf": _gguf(peers, shape, folder / "model"),
+        },
+        prompts={f"ids from {at}": range(at, at + _RANDOM_PROMPT_TOKENS) for at in first_tokens},
+        max_tokens=24,
+        slow_work=(1, 2, 1),
+    )
+
+
+def _among(peers: Sequence[str], arms: list[Arm]) -> list[Arm]:
+    return [arm for arm in arms if arm.engine in (OURS, *peers)]
+
+
+def _gguf(peers: Sequence[str], name: str, source: Path) -> str:
+    path = FOLDER / "models" / f"{name}-Q4_0.gguf"
+    if _LLAMA.engine in peers and not path.exists():
+        with atomic_path(path) as partial:
+            script = Path(__file__).with_name("write_gguf.py")
+            run([python_of(_LLAMA.engine), script, source, partial])
+    return str(path)
+
+
+def _write_random_qwen(shape: str, folder: Path) -> None:
+    """A checkpoint and a head beside it, laid out as mlx-community's are."""
+    outline, config = synthetic.stock_outline(SHAPES[shape]), SHAPES[shape].config()
+    text = config["text_config"]
+    text["rope_parameters"] |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    text["mtp_num_hidden_layers"] = 1
+    config["quantization"] = {"group_size": 64, "bits": 4, "mode": "affine"}
+    vision = {"depth": 1, "out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
+    _write(folder / "model", config | {"vision_config": vision}, outline)
+    _write(folder / "head", config | {"model_type": "qwen3_5_mtp"}, synthetic.head_outline(outline))
+    synthetic.blank_tokenizer().save_pretrained(folder / "model")
+
+
+def _write(folder: Path, config: dict[str, Any], outline: Any) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    tensors = synthetic.random_tensors(outline)
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors, {"format": "mlx"})
