@@ -57,10 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("bfloat16", "float16", "float32"),
         help="the type of what is not quantized (default: the source's)",
     )
-    add("--revision", help="a branch, tag or commit of the hub id")
-    add("--head", help="the file, folder or hub id of the head to add (default: found by itself)")
-    add("--head-norms", choices=("auto", "raw", "shifted"), default="auto", help="as for generate")
-    add("--yes", "-y", action="store_true", help="do not ask before a large download")
+    options.add_source_arguments(add)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -10,9 +10,9 @@ from mlx_mtp.errors import MTPError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="check at this model's sizes (default: random layers, with no download)")
-    add("--head", help="the MTP head's file, folder or hub id (default: found by itself)")
-    add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
-    add("--yes", "-y", action="store_true", help="do not ask before a large download")
+    options.add_head(add)
+    options.add_kernels(add)
+    options.add_yes(add)
     add("--ignore-memory-limit", action="store_true", help="load a model that does not fit")
 
 

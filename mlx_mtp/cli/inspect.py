@@ -6,6 +6,7 @@ No weights are downloaded. The status is 1 if loading it would fail.
 import argparse
 import json
 
+from mlx_mtp.cli import options
 from mlx_mtp.cli.terminal import printable
 from mlx_mtp.errors import MTPError
 
@@ -16,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = "a hub id, a folder, a GGUF file, or OWNER/REPO/FILE.gguf"
     model("source", nargs="?", metavar="MODEL", help=kinds)
     model("--model", help="the same, as the other commands spell it")
-    add("--revision", help="a branch, tag or commit of the hub id")
-    add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
+    options.add_revision(add)
+    options.add_kernels(add)
     add("--json", action="store_true", help="print one JSON object")
 
 

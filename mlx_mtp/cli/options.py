@@ -13,25 +13,52 @@ if TYPE_CHECKING:
     from mlx_mtp.checkpoints.hub import ConfirmDownload
     from mlx_mtp.checkpoints.loader import Model
 
+AddArgument = Callable[..., object]
+
 _FILTERS = ("top_p", "top_k", "min_p")
 _PENALTIES = ("repetition", "presence", "frequency")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, with_head: bool = True) -> None:
+def add_revision(add: AddArgument) -> None:
+    add("--revision", help="a branch, tag or commit of the hub id")
+
+
+def add_kernels(add: AddArgument) -> None:
+    add(
+        "--kernels",
+        choices=("auto", "metal", "cpu", "reference"),
+        default="auto",
+        help="the back end; reference is stock MLX (default: the fastest that passes its check)",
+    )
+
+
+def add_head(add: AddArgument) -> None:
+    add("--head", help="the MTP head's file, folder or hub id (default: found by itself)")
+
+
+def add_yes(add: AddArgument) -> None:
+    add("--yes", "-y", action="store_true", help="do not ask before a large download")
+
+
+def add_source_arguments(add: AddArgument) -> None:
+    """What to fetch, beside the model's name."""
+    add_revision(add)
+    add_head(add)
+    add(
+        "--head-norms",
+        choices=("auto", "raw", "shifted"),
+        default="auto",
+        help="whether the head's norms still need 1 added (default: told from their values)",
+    )
+    add_yes(add)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a hub id or a folder (default: the best that suits this machine)")
-    add("--revision", help="a branch, tag or commit of the hub id")
+    add_source_arguments(add)
     add("--adapter-path", metavar="FOLDER", help="an adapter from mlx_lm.lora, merged at load")
-    if with_head:
-        add("--head", help="the MTP head's file, folder or hub id (default: found by itself)")
-        add(
-            "--head-norms",
-            choices=("auto", "raw", "shifted"),
-            default="auto",
-            help="whether the head's norms still need 1 added (default: told from their values)",
-        )
-    add("--kernels", choices=("auto", "metal", "cpu", "reference"), default="auto")
-    add("--yes", "-y", action="store_true", help="do not ask before a large download")
+    add_kernels(add)
     add(
         "--max-context",
         type=at_least(2),
@@ -45,12 +72,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, with_head: bool = True)
 def load_from(args: argparse.Namespace, find_head: bool = True) -> tuple["Model", Any]:
     from mlx_mtp.checkpoints.loader import load_model
 
-    head = getattr(args, "head", None)
     find_head = find_head and _uses_head(args)
     return load_model(
         args.model,
-        head=find_head if head is None else head,
-        head_norms=getattr(args, "head_norms", "auto"),
+        head=find_head if args.head is None else args.head,
+        head_norms=args.head_norms,
         kernels=args.kernels,
         adapter_path=args.adapter_path,
         revision=args.revision,
