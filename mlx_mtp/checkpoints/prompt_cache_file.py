@@ -64,7 +64,8 @@ def read_entry(path: Path, model_identity: str) -> StoredEntry | None:
     if not path.exists():
         return None
     if not _is_ours(path):
-        return _set_aside(path)
+        _set_aside(path)
+        return None
     try:
         with zipfile.ZipFile(path) as archive:
             problem = "is from another version of mlx-mtp"

@@ -20,7 +20,7 @@ def chain(
     kernels: Kernels,
     requests: Sequence[DraftRequest],
     true_rows: Sequence[Rows],
-    run: Callable[[mx.array, mx.array, Batch], mx.array],
+    run: Callable[[mx.array, Any, Batch], mx.array],
     logits_of: Callable[[list[mx.array], list[Any]], list[mx.array]],
 ) -> list[list[mx.array]]:
     """Feed `true_rows`, then each draft in turn. The states' caches keep the true rows alone."""

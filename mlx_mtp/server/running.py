@@ -46,7 +46,7 @@ class Server:
         # A flag that does not suit the model is reported now, and not by every request.
         hello = [{"role": "user", "content": "Hi"}] if tokenizer.has_chat_template else []
         trial = self.app.preparer.prepare(Request(messages=hello, prompt="Hi"))
-        options = trial.options | {"thinking_budget": settings.thinking_budget}
+        options: dict[str, Any] = trial.options | {"thinking_budget": settings.thinking_budget}
         start_answer(model, tokenizer, trial.prompt, 1, **options).close()
         config = uvicorn.Config(
             self.app,

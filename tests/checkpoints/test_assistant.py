@@ -61,7 +61,7 @@ def test_a_repo_that_is_no_assistant_is_refused_before_its_weights(hub, folder):
         ({"text_config": {"vocab_size": 9}}, "vocabulary of 9, where the model's is 272"),
         ({"text_config": {"head_dim": 32}}, "sliding_attention head size of 32"),
         ({"text_config": {"layer_types": ["x"]}}, "layer_types"),
-        ({"text_config": {"rope_parameters": 3}}, "config.json is not usable"),
+        ({"text_config": {"rope_parameters": 3}}, "config.json sets rope_parameters to the wrong"),
         ({"use_ordered_embeddings": True}, "centroids.weight is missing"),
     ],
 )

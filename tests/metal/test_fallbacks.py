@@ -198,4 +198,7 @@ def test_with_no_kernel_building_a_model_still_answers(dense_folder, load_with, 
     assert tokens_of(drafted) == tokens_of(off)
     stats = drafted[-1].stats
     assert (stats.kernels, stats.exact) == ("metal (stock attention, gated_delta, matmul)", True)
-    assert [line.count("error: refused") for line in notices().splitlines()] == [1, 1, 1]
+    lines = notices().splitlines()
+    assert [line.count("error: refused") for line in lines] == [1, 1, 1, 1]
+    for kernel in ("attention", "gated_delta", "matmul", "pick"):
+        assert f"metal {kernel} kernel" in notices()

@@ -51,8 +51,16 @@ class Attention(Operation):
             (qkv,), (keys, values, start), spec = inputs, state, operand.spec
             end = start + len(qkv)
             layer = attention.AttentionLayer(
-                *(spec.heads, spec.head_dim, spec.scale, spec.rope.table(end)),
-                *(spec.q_norm, spec.k_norm, spec.gated, spec.window, spec.appends, operand.kv_bits),
+                heads=spec.heads,
+                head_dim=spec.head_dim,
+                scale=spec.scale,
+                turns=spec.rope.table(end),
+                q_norm=spec.q_norm,
+                k_norm=spec.k_norm,
+                gated=spec.gated,
+                window=spec.window,
+                appends=spec.appends,
+                kv_bits=operand.kv_bits,
             )
             y = attention.attention(library, qkv, layer, keys, values, start, operand.dtype)
             return [y], (keys, values, end)
