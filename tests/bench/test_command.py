@@ -77,7 +77,6 @@ def test_one_run_writes_every_output(capsys, dense_folder, prompts, tmp_path):
 
 
 def test_a_head_that_keeps_two_of_three_drafts_is_reported_so(bench, dense, prompts, monkeypatch):
-    """Rapid-MLX issue 2421: speculation was said to be on, yet its counts read 0."""
     prompt = PromptEncoder(dense[1], 10**6, {}).encode(read_prompts(prompts)[0])
     answer = scripted.tokens_of(scripted.run(*dense, prompt, 60, depth=0))
     model = scripted.with_script(dense[0], prompt, answer, accept_lengths=(2,))

@@ -87,7 +87,7 @@ def test_a_fast_stock_gets_the_ladders_own_jobs(engines):
 
 
 def test_a_gain_over_our_slow_baseline_is_also_given_over_stock(engines):
-    """MTPLX issue 68: 1.45 times its own 14.8 tokens/s was only 1.05 times mlx-lm's 20.4."""
+    """1.45 times our own 14.8 tokens/s is only 1.05 times mlx-lm's 20.4."""
     speedups = {"depth 1": 1.45, "depth 2": 0.7}
     report = engines(ours=(300, 14.8), stock=(300, 20.4), speedups=speedups).report(depths=(1, 2))
     assert report.verdict == "depth 1 wins, at 1.45 ±0.00 times off and 1.05 times stock."

@@ -46,10 +46,7 @@ def simulated(seconds_for):
 
 
 def test_lazy_work_is_charged_to_the_pass_that_built_it():
-    """oMLX issue 1097: lazy evaluation put the verify pass on a later step's bill.
-
-    The clock here reads how much memory has been computed.
-    """
+    """The clock here reads how much memory has been computed."""
     kept = []
 
     def build(tokens):

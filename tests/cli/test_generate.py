@@ -134,6 +134,18 @@ def test_template_options_reach_the_prompt_or_are_reported(generate, calls):
     assert "never reads 'colour'" in result.err and "greeting" not in result.err
 
 
+def test_a_thinking_switch_that_the_template_lacks_is_reported(generate, dense_folder, tmp_path):
+    folder = shutil.copytree(dense_folder, tmp_path / "model")
+    tiny.write_tokenizer(folder, "{{ messages[-1].content }} in brief:")
+    assert "never reads 'enable_thinking'" in generate("--model", folder, "--no-thinking").err
+
+
+def test_drafting_and_cache_flags_reach_the_engine(answer, calls):
+    stats = answer("--max-depth", 1, "--kv-bits", 4, "--kernels", "reference", "-m", 6)["stats"]
+    assert (calls[0][1]["max_depth"], calls[0][1]["kv_bits"]) == (1, 4)
+    assert stats["kernels"] == "reference"
+
+
 def test_flags_that_would_do_nothing_are_reported(generate):
     err = generate("--temp", 0, "--top-k", 5, "--presence-penalty", 0, "--penalty-window", 5).err
     assert "--top-k has no effect" in err and "--penalty-window has no effect" in err

@@ -193,3 +193,19 @@ def test_cache_that_cannot_be_rewound_is_refused():
 
     with pytest.raises(TypeError, match="cannot undo"):
         Cache([mx.zeros(1)])
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=["float32", "bfloat16"])
+def test_unquantized_weights_give_the_same_logits_in_passes_of_any_width(tmp_path, dtype):
+    tensors = {name: mx.array(value, dtype) for name, value in tiny.official_trunk().items()}
+    model, tokenizer = load(tiny.write_checkpoint(tmp_path, tiny.qwen_config(), tensors))
+    assert model.trunk.dtype == dtype
+    options = sampling(1.2, False, never_ending(tokenizer))
+    off = run(model, tokenizer, PROMPT, 16, depth="off", **options)
+    if not off[-1].stats.exact:
+        pytest.skip("these kernels make no promise for such weights")
+    scripted = with_script(model, PROMPT, tokens_of(off))
+    for width in range(2, 9):
+        responses = run(scripted, tokenizer, PROMPT, 16, depth=width - 1, **options)
+        assert len(responses[0]._emitted.logits) == width
+        assert_identical(responses, off)

@@ -8,6 +8,8 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models import gpt2
+from mlx_lm.models.cache import KVCache
 
 from mlx_mtp import MTPError, PromptCache, load
 from mlx_mtp.models.batch import Batch
@@ -209,3 +211,16 @@ def test_it_says_that_stock_runs_it_and_takes_no_head(stock, notices):
     assert "'gpt2' model. Stock MLX runs it" in notices()
     with pytest.raises(MTPError, match="--head"):
         load(folder, head=str(folder))
+
+
+def test_a_cache_of_an_unknown_kind_gets_no_drafts_though_it_offers_to_trim(
+    tmp_path, notices, monkeypatch
+):
+    class WithHistory(KVCache):
+        """It may hold more than the `trim` that it inherits knows of."""
+
+    monkeypatch.setattr(gpt2.Model, "make_cache", lambda _: [WithHistory(), KVCache()], False)
+    model, tokenizer = load(tiny.write_llama(tmp_path, "gpt2", **CONFIGS["gpt2"]))
+    assert "at depth 0" in notices()
+    with pytest.raises(MTPError, match="draft"):
+        answer(model, tokenizer, PROMPT, depth=2, drafter="ngram")

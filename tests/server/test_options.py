@@ -17,6 +17,7 @@ from tests.server.serving import (
     call_text,
     function_tool,
     serving,
+    write_model,
 )
 
 PLAIN = {"presence_penalty": 0, "top_k": 0, "top_p": 1}
@@ -132,6 +133,13 @@ def test_template_options_reach_the_prompt_and_an_idle_one_gets_a_notice(served,
     served.ok(CHAT, messages=HELLO, max_tokens=1, chat_template_kwargs=options)
     assert served.prompt.startswith("AAABBB") and served.prompt.endswith("</think>\n\n")
     assert "'third'" in notices()
+
+
+def test_a_thinking_switch_that_the_template_lacks_gets_a_notice(tmp_path, notices):
+    with serving(write_model(tmp_path, "{{ messages[-1].content }} in short:")) as served:
+        assert "enable_thinking" not in notices()
+        served.ok(CHAT, messages=HELLO, max_tokens=1, **NO_THINKING)
+    assert "never reads 'enable_thinking'" in notices()
 
 
 def test_chat_logprobs_cover_the_content_alone(served):

@@ -81,6 +81,19 @@ def test_a_client_that_leaves_frees_its_slot_with_no_further_round(served, strea
     assert served.steps == 3
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_client_that_leaves_during_its_prompt_has_no_further_chunk_read(served, streams):
+    served.server.scheduler.prompt_cache.clear()
+    rounds = []
+    served.processor = lambda _, logits: rounds.append(1) or logits
+    served.hold_after(1)
+    connection = served.send(COMPLETIONS, {"prompt": "word " * 800, "stream": streams})
+    wait_until(lambda: served.is_held)
+    drop(connection)
+    served.wait_until_idle()
+    assert (served.steps, rounds) == (1, [])
+
+
 def test_after_many_cancels_an_answer_is_the_same_and_still_drafts(served):
     body = bodies()[1] | {"prompt": "Tell me more. " * 45}
     cold = served.ok(COMPLETIONS, **body)
