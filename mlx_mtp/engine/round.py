@@ -41,6 +41,8 @@ def _draft(sequences: list[Sequence]) -> list[list[mx.array]]:
     drafts: dict[Sequence, list[mx.array]] = {}
     for drafter, own in requests.items():
         drafts.update(zip(own, drafter.draft(list(own.values())), strict=True))
+    if drafts:
+        mx.async_eval(list(drafts.values()))  # they run while the trunk's pass is being built
     return [drafts.get(sequence, []) for sequence in sequences]
 
 

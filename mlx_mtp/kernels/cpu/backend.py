@@ -32,8 +32,8 @@ class CpuKernels(ReferenceKernels):
 
     name = "cpu"
     exact = True
-    # The kernels use every core, so building the graph beside them would only interrupt them.
-    layers_per_submit = 0
+    # The kernels use every core, so each submit interrupts them.
+    layers_per_submit = 12
     prompt_chunk = 96
 
     def __init__(self, form: str | None = None) -> None:
