@@ -27,7 +27,8 @@ class PromptCache:
         if max_bytes is not None:
             check_number("max_bytes", max_bytes, 0, sys.maxsize, whole=True)
         self._trunk, self._identity, self._plan = model.trunk, model.identity, model.plan
-        self._prefixes = PrefixCache(model.prompt_cache_budget if max_bytes is None else max_bytes)
+        budget = model.plan.prompt_cache_budget
+        self._prefixes = PrefixCache(budget if max_bytes is None else max_bytes)
         self._stored: StoredEntry | None = None
 
     @property
@@ -49,8 +50,8 @@ class PromptCache:
                 ) from None
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Add a saved conversation. A missing file adds nothing; a stale one gives a notice."""
-        self._stored = read_entry(user_path(os.fspath(path)), self._identity)
+        """Hold one saved conversation for the next prompt. A stale file gives a notice."""
+        self._stored = read_entry(user_path(os.fspath(path)), self._identity) or self._stored
 
     def _whole_prompt(self, model: Model, tokens: list[int]) -> list[int]:
         if model.trunk is not self._trunk:
@@ -100,7 +101,8 @@ class _Transcript(PromptCache):
     def _whole_prompt(self, model: Model, tokens: list[int]) -> list[int]:
         super()._whole_prompt(model, tokens)
         asked = list(self._text[: self._asked + 1])
-        repeats_history = len(tokens) > self._asked + 1 and tokens[: len(asked)] == asked
+        adds_to_it = tokens != list(self._text[: len(tokens)]) and len(tokens) > self._asked + 1
+        repeats_history = adds_to_it and tokens[: len(asked)] == asked
         return tokens if repeats_history else [*self._text, *tokens]
 
     def _serve(

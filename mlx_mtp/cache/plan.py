@@ -6,7 +6,7 @@ Plain arithmetic, safe on any thread. `checkpoints/sizing.py` supplies the sizes
 import sys
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mlx_mtp.cache.prefix import MOST_SNAPSHOTS
@@ -18,6 +18,7 @@ OVERRIDE = "--ignore-memory-limit"
 STEP = 256
 _LONGEST = 2**31
 _USUAL_PREFIX_CACHE = 2 * 10**9
+_HEAD_SHARE = 0.03  # of the weights, for a head and its cache
 
 
 class MemoryLimitError(MTPError):
@@ -100,11 +101,14 @@ class MemoryPlan:
 
     def prompt_chunk(self, length: int, kv_bits: int | None) -> int | None:
         """A smaller chunk than the kernels' own, if memory is short. Depth never changes it."""
+        # A run without drafts loads no head, and must cut its prompt as a run with them does.
+        usual = replace(self, head=int(self.weights * _HEAD_SHARE), head_cache=CacheSize())
         chunk = self.prefill.chunk
         while chunk > STEP:
             # Scratch is the least certain figure, and a smaller chunk costs little.
-            needs = self._needs([length], kv_bits, True, chunk)
-            if needs.total + needs.scratch <= self.limit:
+            needs = usual._needs([length], kv_bits, True, chunk)
+            with_own_drafter = self._needs([length], kv_bits, True, chunk).total
+            if max(needs.total + needs.scratch, with_own_drafter) <= self.limit:
                 break
             chunk = max(chunk // 2, STEP)
         return None if chunk == self.prefill.chunk else chunk

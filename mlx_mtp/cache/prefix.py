@@ -154,6 +154,7 @@ class PrefixCache:
         takes_over = is_done_with and not source.in_use
         parts = zip(entry.caches, source.caches, source.snapshot_at(position), strict=True)
         self.discard(source)
+        self._evict_down_to(spare_bytes - (0 if takes_over else _size([source])))
         for cache, known, snapshot in parts:
             if takes_over:
                 cache.layers, cache.length = known.layers, known.length

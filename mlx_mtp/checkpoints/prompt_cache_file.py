@@ -41,11 +41,13 @@ def write_entry(path: Path, entry: Entry, model_identity: str) -> None:
             return [name, str(value.dtype).rpartition(".")[2], value.shape]
 
         archive.writestr(_MARK, str(_FORMAT_VERSION))
-        archive.writestr("tokens", np.asarray(entry.tokens, "<u4").data.cast("B"))
+        # An answer that was stopped in its prompt has tokens that were never read.
+        tokens = np.asarray(entry.tokens[: entry.length + 1], "<u4")
+        archive.writestr("tokens", tokens.data.cast("B"))
         manifest = {
             "model": model_identity,
             "settings": entry.settings,
-            "answer_start": entry.answer_start,
+            "answer_start": min(entry.answer_start, entry.length),
             "contents": [
                 [list(map(put, layer.export(entry.length))) for layer in cache.layers]
                 for cache in entry.caches
@@ -85,7 +87,9 @@ def _entry(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> StoredEntry:
     def get(name: str, dtype: str, shape: list[int]) -> mx.array:
         data = np.frombuffer(archive.read(name), np.uint8)
         kind = getattr(mx, "bool_" if dtype == "bool" else dtype)
-        return mx.array(data).view(kind).reshape(shape) if data.size else mx.zeros(shape, kind)
+        value = mx.array(data).view(kind).reshape(shape) if data.size else mx.zeros(shape, kind)
+        mx.eval(value)  # a lazy array could be used only on this thread
+        return value
 
     def contents(caches: list[Any]) -> list[Contents]:
         return [[[get(*item) for item in layer] for layer in cache] for cache in caches]

@@ -10,7 +10,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_mtp import MTPError, load, stream_generate
-from mlx_mtp.cache.plan import MemoryLimitError
+from mlx_mtp.cache.plan import CacheSize, MemoryLimitError, MemoryPlan, Prefill
 from mlx_mtp.checkpoints import listing, loader, sizing
 from mlx_mtp.checkpoints.catalog import KNOWN_MODELS
 from mlx_mtp.checkpoints.defaults import best_mac_model
@@ -136,6 +136,16 @@ def test_scores_count_only_where_a_mac_does_not_fuse_attention(mac):
     assert plan_of(config).prefill.per_score == 0
     config["text_config"]["head_dim"] = 256
     assert plan_of(config).prefill.per_score == 2 * 4 * 2
+
+
+def test_a_prompt_is_cut_alike_with_and_without_the_head():
+    cache, prefill = CacheSize(per_token=65_536), Prefill(2048, per_row=10**6, per_score=96)
+    off = MemoryPlan(15 * 10**9, caches={0: cache}, prefill=prefill, limit=23 * 10**9)
+    on = replace(off, head=24 * 10**7, head_cache=CacheSize(per_token=4096))
+    lengths = range(1, on.ceiling(None, True), 64)
+    chunks = [off.prompt_chunk(length, None) for length in lengths]
+    assert {*chunks} == {None, 1024, 512, 256}
+    assert chunks == [on.prompt_chunk(length, None) for length in lengths]
 
 
 def test_a_long_prompt_takes_smaller_chunks_and_then_fits(mac, real_checkpoints):

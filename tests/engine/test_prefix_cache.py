@@ -4,6 +4,7 @@ import gc
 import operator
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import takewhile
 
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 
 from mlx_mtp import MTPError, PromptCache, load, make_prompt_cache, make_sampler, stream_generate
+from mlx_mtp.cache.plan import MemoryPlan
+from mlx_mtp.cache.stack import Cache
 from mlx_mtp.chat.templates import encode_rendered, render
 from tests import tiny
 from tests.scripted import forcing, logit_bits, never_ending, run, text_of, tokens_of
@@ -293,3 +296,43 @@ def test_a_cache_is_for_one_model(dense, llama):
     ask(dense, [1] * 20, cache)
     headless = replace(dense[0], drafter=None), dense[1]
     assert ask(headless, [1] * 20, cache)[0].stats.cached_tokens == 0
+
+
+def test_a_repeated_message_is_added_as_in_mlx_lm(dense):
+    cache, prompt = make_prompt_cache(dense[0]), prompt_of(dense[1], [user("go on")])
+    lengths = [ask(dense, prompt, cache, 3)[0].prompt_tokens for _ in range(3)]
+    assert lengths == [len(prompt), 2 * len(prompt) + 3, 3 * len(prompt) + 6]
+
+
+def test_a_cache_that_was_stopped_in_its_prompt_is_saved_as_far_as_it_got(dense, tmp_path):
+    prompt, cache, stop = list(range(10, 70)), PromptCache(dense[0]), threading.Event()
+    options = {"prefill_step_size": 16, "prompt_progress_callback": lambda n, _: n and stop.set()}
+    assert not ask(dense, prompt, cache, cancel=stop, **options)
+    cache.save(tmp_path / "cache")
+    loaded = PromptCache(dense[0])
+    loaded.load(tmp_path / "cache")
+    loaded.load(tmp_path / "missing")
+    warm = ask(dense, prompt, loaded)
+    assert warm[0].stats.cached_tokens == 16
+    assert_same_as_cold(dense[0], warm, ask(dense, prompt, None))
+
+
+def test_a_file_can_be_loaded_on_one_thread_and_used_on_another(dense, tmp_path):
+    prompt, cache, loaded = list(range(10, 40)), PromptCache(dense[0]), PromptCache(dense[0])
+    ask(dense, prompt, cache)
+    cache.save(tmp_path / "cache")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(loaded.load, tmp_path / "cache").result()
+        assert ask(dense, prompt, loaded)[0].stats.cached_tokens == 29
+        other.submit(mx.clear_streams).result()
+
+
+def test_room_is_made_before_a_prefix_is_copied(llama, monkeypatch):
+    cache, held = PromptCache(llama[0]), []
+    for first in (1, 2, 3):
+        ask(llama, [first, *range(10, 60)], cache)
+    each, restore = cache.nbytes // 3, Cache.restore
+    monkeypatch.setattr(MemoryPlan, "spare", lambda *_: each)
+    monkeypatch.setattr(Cache, "restore", lambda *a: (held.append(cache.nbytes), restore(*a)))
+    assert ask(llama, [3, *range(10, 30), 5], cache)[0].stats.cached_tokens == 20
+    assert held == [0]
