@@ -131,6 +131,10 @@ class ToolSplitter:
         if not isinstance(name, str) or not isinstance(call.arguments, dict):
             raise ValueError("not a call")
         call.arguments_json.encode()  # raises for values that JSON cannot hold
+        # A tag that is missing, or stands inside a value, would cut or merge arguments unseen.
+        tags = {body.count("<parameter="), body.count("</parameter>"), len(call.arguments)}
+        if body.lstrip().startswith("<function=") and len(tags) > 1:
+            raise ValueError("the parameters' tags do not pair up")
         # Parsers read the word "null" as None, even where it is a search pattern.
         for tool in (tool for tool in self._tools if tool.name == name):
             for key, leaves in tool.alternatives().items():

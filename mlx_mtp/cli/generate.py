@@ -111,6 +111,12 @@ def _check_before_loading(args: argparse.Namespace) -> None:
         notify("The head makes no drafts at --depth off.")
     if fixed_depth == 0 and (args.draft_model is not None or args.drafter not in ("auto", "none")):
         notify("The drafter makes no drafts at --depth off.")
+    given = options.template_options(args)
+    if "preserve_thinking" in given:
+        notify("--preserve-thinking has no effect on a single turn.")
+    shapes_thinking = args.thinking_budget is not None or "reasoning_effort" in given
+    if shapes_thinking and given.get("enable_thinking") is False:
+        notify("A thinking budget or effort has no effect with --no-thinking.")
     if args.max_tokens < 1 and args.max_tokens != -1:
         raise MTPError(
             f"--max-tokens must be 1 or more, or -1 for no limit, not {args.max_tokens}."

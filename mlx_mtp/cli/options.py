@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 AddArgument = Callable[..., object]
 
 _FILTERS = ("top_p", "top_k", "min_p")
-_PENALTIES = ("repetition", "presence", "frequency")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLING = ("temp", *_FILTERS, "seed", *_PENALTIES, "penalty_window", "logit_bias")
 
 
 def add_revision(add: AddArgument) -> None:
@@ -133,20 +134,21 @@ def sampling_from(args: argparse.Namespace, defaults: Mapping[str, float]) -> di
     """`stream_generate`'s sampler and processors. A flag wins over a default."""
     from mlx_mtp.chat.sampling import sampling_options
 
-    return sampling_options(_settings(args, defaults))
+    return sampling_options({**defaults, **sampling_flags(args)})
 
 
 def report_idle_sampling_flags(args: argparse.Namespace, defaults: Mapping[str, float]) -> None:
-    settings = _settings(args, defaults)
+    settings = {**defaults, **sampling_flags(args)}
     for name in _FILTERS:
         if getattr(args, name) and not settings.get("temp"):
             notify(f"--{name.replace('_', '-')} has no effect at temperature 0. Add --temp.")
-    if args.penalty_window and not any(settings.get(f"{kind}_penalty") for kind in _PENALTIES):
+    if args.penalty_window and not any(map(settings.get, _PENALTIES)):
         notify("--penalty-window has no effect without a penalty, such as --presence-penalty.")
 
 
-def _settings(args: argparse.Namespace, defaults: Mapping[str, float]) -> dict[str, Any]:
-    return {**defaults, **{name: value for name, value in vars(args).items() if value is not None}}
+def sampling_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    return {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
 
 
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:

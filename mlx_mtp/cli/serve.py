@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--port",
         type=options.at_least(0),
-        default=Settings.port,
+        default=8080,
         help="0 takes any free one (default: %(default)s)",
     )
     add("--api-key", type=_key, metavar="KEY", help="refuse requests that lack it")
     for flag, kind, metavar, meaning in (
         ("--allow-host", str, "NAME", "another name that clients reach this server by"),
         ("--allow-origin", _origin, "URL", "a web page that may call the server, or *"),
-        ("--ignore-field", str, "NAME", "an unsupported request field to pass over"),
+        ("--ignore-field", str, "NAME", "a request field to pass over, such as text.verbosity"),
     ):
         add(
             flag,
@@ -119,7 +119,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         max_tokens=args.max_tokens,
         thinking_budget=args.thinking_budget,
         template_options=options.template_options(args),
-        sampling={name: value for name, value in vars(args).items() if value is not None},
+        sampling=options.sampling_flags(args),
     )
 
 

@@ -32,7 +32,7 @@ class Metrics:
         )
         self._first_token = Histogram(
             "mlx_mtp_first_token_seconds",
-            "From a request's getting a slot to its first token",
+            "From the start of a prompt's reading to its first token",
             buckets=(0.1, 0.3, 1, 3, 10, 30, 100, 300),
             registry=registry,
         )

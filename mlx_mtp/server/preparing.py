@@ -35,6 +35,13 @@ class Prepared:
 class Preparer:
     def __init__(self, model: Model, tokenizer: Any, settings: Settings) -> None:
         self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self._flag_options = dict(settings.template_options)
+        self._flag_budget = settings.thinking_budget
+        effort = self._flag_options.get("reasoning_effort")
+        if effort in _EFFORTS and not self._template_reads("reasoning_effort"):
+            del self._flag_options["reasoning_effort"]
+            if self._flag_budget is None:
+                self._flag_budget = _THINKING_BUDGETS.get(effort)
         self.vocabulary = Vocabulary(tokenizer, model.trunk.vocab_size)
         self._memory_use = settings.engine.get("kv_bits"), True
         self.context_limit = model.context_limit(*self._memory_use)
@@ -100,7 +107,7 @@ class Preparer:
         return text + request.answer_start
 
     def _template_options(self, request: Request) -> Json:
-        options = dict(self._settings.template_options)
+        options = dict(self._flag_options)
         thinking = request.thinking
         if thinking is None and request.thinks_by_default and request.effort:
             thinking = request.effort != "none"
@@ -128,9 +135,10 @@ class Preparer:
         has_switch = self._template_reads("enable_thinking")
         if (request.thinking is False or request.effort == "none") and not has_switch:
             return 0
-        has_effort = self._template_reads("reasoning_effort")
-        by_effort = None if has_effort else _THINKING_BUDGETS.get(request.effort or "")
-        budgets = (by_effort, self._settings.thinking_budget)
+        if request.effort not in _EFFORTS or self._template_reads("reasoning_effort"):
+            return self._flag_budget
+        # Agents name an effort in every request, so --thinking-budget caps it.
+        budgets = (_THINKING_BUDGETS.get(request.effort or ""), self._settings.thinking_budget)
         return min((budget for budget in budgets if budget is not None), default=None)
 
     def _may_think(self, request: Request) -> bool:
@@ -163,7 +171,8 @@ class Preparer:
             # Agents look for these words, and then compact their history.
             gist = f"prompt is too long: {prompt_length} tokens > {self.context_limit - 1} maximum"
             raise Refusal(f"{gist}. {error}", code=CONTEXT_EXCEEDED) from None
-        return min(request.max_tokens or self._settings.max_tokens or room, room)
+        wanted = request.max_tokens or self._settings.max_tokens or request.usual_max_tokens
+        return min(wanted or room, room)
 
     def _constraint(
         self, request: Request, prompt_length: int, is_thinking: bool, may_think: bool

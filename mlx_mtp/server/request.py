@@ -60,6 +60,7 @@ class Request:
 
     sampling: Json = field(default_factory=dict)  # under the names of the command line's flags
     max_tokens: int | None = None
+    usual_max_tokens: int | None = None  # the API's own default
     stops: list[str] = field(default_factory=list)
     top_logprobs: int | None = None
     depth: int | str | None = None

@@ -146,6 +146,11 @@ def test_drafting_and_cache_flags_reach_the_engine(answer, calls):
     assert stats["kernels"] == "reference"
 
 
+def test_thinking_flags_that_would_do_nothing_are_reported(generate):
+    err = generate("--no-thinking", "--thinking-budget", 5, "--preserve-thinking").err
+    assert "no effect with --no-thinking" in err and "no effect on a single turn" in err
+
+
 def test_flags_that_would_do_nothing_are_reported(generate):
     err = generate("--temp", 0, "--top-k", 5, "--presence-penalty", 0, "--penalty-window", 5).err
     assert "--top-k has no effect" in err and "--penalty-window has no effect" in err

@@ -247,3 +247,35 @@ def test_settings_are_defaults_and_a_template_without_tools_refuses_them(tmp_pat
         assert unlimited["usage"]["completion_tokens"] == 5
         status, reply = served.call(CHAT, {"messages": HELLO, "tools": [function_tool()]})
         assert (status, reply["error"]["param"]) == (400, "tools")
+
+
+def test_a_reminder_after_a_tool_result_is_no_new_question(served):
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "Sun"}
+    for words, user_turns in (("<system-reminder>Go</system-reminder>", 1), ("And Bern?", 2)):
+        reply = {"role": "user", "content": [result, {"type": "text", "text": words}]}
+        messages = [*HELLO, {"role": "assistant", "content": [call]}, reply]
+        served.ok(MESSAGES, messages=messages, max_tokens=1)
+        assert words in served.prompt and served.prompt.count("<|im_start|>user") == user_turns
+
+
+def test_thinking_that_comes_back_inline_is_shown_once(served):
+    past = {"role": "assistant", "content": "<think>\nHm\n</think>\n\nHi"}
+    served.ok(CHAT, messages=[*HELLO, past, *HELLO], max_tokens=1)
+    assert "assistant\n<think>\nHm\n</think>\n\nHi<|im_end|>" in served.prompt
+
+
+def test_flags_stand_in_for_what_a_request_leaves_out_or_must_not_say(folder, served):
+    wordy = {"input": "Hi", "text": {"verbosity": "low"}}
+    status, reply = served.call(RESPONSES, wordy)
+    assert status == 400 and "--ignore-field text.verbosity" in reply["error"]["message"]
+    assert served.complete("Hi", None)["usage"]["completion_tokens"] == 16
+
+    flags = {"template_options": {"reasoning_effort": "low"}, "max_tokens": 20}
+    with serving(folder, ignored_fields=("text.verbosity", "stop"), **flags) as own:
+        own.ok(RESPONSES, **wordy)
+        assert own.options["thinking_budget"] == 1024
+        own.ok(CHAT, messages=HELLO, reasoning_effort="medium")
+        assert own.options["thinking_budget"] == 8192
+        for limit in (None, -1):
+            assert own.complete("Hi", limit, stop=5)["usage"]["completion_tokens"] == 20

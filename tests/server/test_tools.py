@@ -45,6 +45,12 @@ def test_other_formats_and_a_missing_end_marker(parser, text):
     assert split(list(text), parser) == [OSLO]
 
 
+def test_arguments_are_never_cut_or_merged_unseen():
+    unclosed = call_text(city="Oslo", days=2).replace("</parameter>\n", "", 1)
+    for broken in (call_text(city="a </parameter> b"), unclosed):
+        assert split([broken]) == [broken]
+
+
 def test_a_broken_call_is_prose_and_one_cut_short_is_dropped():
     for broken in ("<tool_call>what?</tool_call>", call_text(days="{1, 2}"), "So <tool_call>"):
         assert split(list(broken)) == [broken]

@@ -1,6 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
+import re
 import time
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -35,9 +36,12 @@ class _Message(Part):
     def for_template(self) -> Json:
         message: Json = {"role": self.role.replace("developer", "system"), "content": self.content}
         message |= self.model_dump(include={"tool_call_id", "name"}, exclude_unset=True)
-        # A client that shows thinking inline sends it back so, and the template takes it out.
-        if self.role == "assistant" and (self.reasoning or not self.content.startswith("<think>")):
+        if self.role == "assistant":
             message["reasoning_content"] = self.reasoning
+            # A client that shows thinking inline sends it back so.
+            inline = re.fullmatch(r"<think>(.*?)</think>\n*(.*)", self.content, re.DOTALL)
+            if inline and not self.reasoning:
+                message |= {"reasoning_content": inline[1].strip(), "content": inline[2]}
         if self.tool_calls:
             message["tool_calls"] = [
                 common.call_for_template(call.id, call.function.name, call.function.arguments)

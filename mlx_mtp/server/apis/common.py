@@ -21,6 +21,11 @@ def refuse_content(kind: object) -> ValueError:
     return ValueError(f"{str(kind)[:60]} content is not supported. Send text only")
 
 
+def unsupported(field: str) -> Refusal:
+    cure = f"Leave it out, or start the server with --ignore-field {field}."
+    return Refusal(f"{field} is not supported. {cure}", field, code="unsupported_parameter")
+
+
 def text_of(content: object) -> object:
     """A list of text parts as one string."""
     if not isinstance(content, list):
@@ -111,19 +116,15 @@ class Body(Part):
     def read(cls, data: object, ignored: Collection[str]) -> Self:
         if not isinstance(data, dict):
             raise Refusal("The body must be a JSON object.")
-        for name, value in data.items():
-            if name in cls.model_fields or name in cls.harmless or value is None:
-                continue
-            if name in ignored:
+        for name in ignored:
+            outer, _, inner = name.rpartition(".")
+            fields = data.get(outer) if outer else data
+            if isinstance(fields, dict) and fields.pop(inner, None) is not None:
                 notify_once(f"Requests hold {name}, which is ignored, as --ignore-field asks.")
-            elif value not in cls.neutral.get(name, ()):
-                name = name[:100]
-                raise Refusal(
-                    f"{name} is not supported. Leave it out, or start the server with "
-                    f"--ignore-field {name}.",
-                    name,
-                    code="unsupported_parameter",
-                )
+        for name, value in data.items():
+            is_known = name in cls.model_fields or name in cls.harmless
+            if not is_known and value not in (None, *cls.neutral.get(name, ())):
+                raise unsupported(name[:100])
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -24,7 +24,7 @@ class CompletionBody(common.Body):
     neutral = {"n": (1,), "best_of": (1,), "suffix": ("",)}
 
     prompt: Annotated[Any, AfterValidator(_one_prompt)]
-    max_tokens: common.Count = 16
+    max_tokens: common.Limit = None
     stop: common.Stops = []
     logprobs: common.Rivals | None = None
     echo: bool = False
@@ -38,6 +38,7 @@ class CompletionBody(common.Body):
             prompt=self.prompt,
             schema=self.response_format.enforced(),
             max_tokens=self.max_tokens,
+            usual_max_tokens=None if "max_tokens" in self.model_fields_set else 16,
             stops=self.stop,
             top_logprobs=self.logprobs,
         )

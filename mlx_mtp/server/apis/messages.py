@@ -82,10 +82,15 @@ class _Message(Part):
             elif self.role == "assistant":
                 key = "content" if block.type == "text" else "reasoning_content"
                 common.add_text(common.assistant_turn(messages), key, block.text or block.thinking)
-            elif messages and messages[-1]["role"] == self.role:
+            elif messages and messages[-1]["role"] in self._joins(block):
                 common.add_text(messages[-1], "content", block.text)
             else:
                 messages.append({"role": self.role, "content": block.text})
+
+    def _joins(self, block: _Block) -> tuple[str, ...]:
+        """An agent's reminder is no new question, after which templates drop past reasoning."""
+        is_reminder = block.text.lstrip().startswith("<system-reminder>")
+        return (self.role, "tool") if is_reminder else (self.role,)
 
 
 class _Tool(common.Function):

@@ -113,7 +113,7 @@ class ResponsesBody(common.Body):
         for item in self.input:
             item.add_to(messages)
         if self.text.verbosity != "medium":
-            raise Refusal("text.verbosity is not supported. Leave it out.", "text.verbosity")
+            raise common.unsupported("text.verbosity")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self._request(
             messages=messages,
