@@ -17,7 +17,6 @@ class LatentCache:
     def __init__(self, width: int, dtype: mx.Dtype) -> None:
         self.buffer = mx.zeros((1, 0, width), dtype)
         self.length = 0
-        self.bytes_per_token = width * dtype.size
 
     def set_bits(self, bits: int) -> None:
         if bits:
