@@ -18,11 +18,11 @@ from mlx_mtp.bench.shapes import SHAPES, Shape
 from mlx_mtp.checkpoints.arrays import materialize
 from mlx_mtp.checkpoints.head_files import build_head
 from mlx_mtp.checkpoints.loader import Model
+from mlx_mtp.checkpoints.rehearsal import prepare
 from mlx_mtp.checkpoints.trunks import build_trunk
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.errors import MTPError
 from mlx_mtp.kernels.interface import Kernels
-from mlx_mtp.models.batch import Batch
 
 _BITS, _GROUP_SIZE = 4, 64
 
@@ -40,14 +40,8 @@ def synthetic_model(name: str, kernels: Kernels, shape: Shape | None = None) -> 
     trunk = build_trunk(shape.config(), random_tensors(outline), kernels, name)
     drafter = MTPDrafter(trunk, build_head(trunk, random_tensors(head_outline(outline)), "shifted"))
     materialize([trunk, drafter])
-
-    def rehearse() -> list[mx.array]:
-        token = mx.zeros(1, mx.uint32)
-        hidden = trunk(token, Batch(kernels, [trunk.make_cache()], [1]))
-        guess = drafter.run(token, hidden, Batch(kernels, [drafter.head.make_cache()], [1]))
-        return [trunk.logits(hidden), drafter.logits(guess)]
-
-    kernels.prepare(rehearse)
+    prepare(trunk)
+    prepare(trunk, drafter)
     return Model(f"{name} shape with random 4-bit weights", Path(), trunk, drafter)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_mtp.checkpoints.arrays import materialize
+from mlx_mtp.checkpoints.rehearsal import prepare
 from mlx_mtp.drafters.interface import Drafter, DraftRequest
 from mlx_mtp.errors import notify
 from mlx_mtp.files import atomic_path, cache_dir
@@ -32,6 +33,8 @@ _FORMAT_VERSION = 1
 def acceptance(trunk: Trunk, drafters: Sequence[Drafter], tokenizer: Any) -> list[float]:
     """For each drafter, the share of first drafts that equal the trunk's likeliest token."""
     materialize([trunk, *drafters])
+    for drafter in drafters:
+        prepare(trunk, drafter)
     hits = [_hits(trunk, drafters, _tokens(tokenizer, prompt)) for prompt in _PROMPTS]
     return [sum(counts) / DRAFTS for counts in zip(*hits, strict=True)]
 

@@ -10,7 +10,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 from mlx_lm import tokenizer_utils
 
 from mlx_mtp.cache.plan import OVERRIDE, MemoryPlan, size_text
@@ -34,20 +33,19 @@ from mlx_mtp.checkpoints.head_search import HeadSearch
 from mlx_mtp.checkpoints.model import Model, digest_of_head, identity_of, report_limits
 from mlx_mtp.checkpoints.outline import hub_outline
 from mlx_mtp.checkpoints.quantized_copy import quantized_copy
+from mlx_mtp.checkpoints.rehearsal import prepare
 from mlx_mtp.checkpoints.sizing import imagine_trunk, open_trunk, with_drafter
 from mlx_mtp.checkpoints.stock import is_stock
 from mlx_mtp.checkpoints.tensors import read_json
 from mlx_mtp.checkpoints.trunks import MODELOPT_FILE, read_config
 from mlx_mtp.drafters.assistant import AssistantDrafter
 from mlx_mtp.drafters.interface import Drafter
-from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.engine.device import wired_memory
 from mlx_mtp.engine.sampling import check_number
 from mlx_mtp.errors import MTPError, first_line, notify
 from mlx_mtp.files import has_byte_order_mark, user_path
 from mlx_mtp.kernels.interface import Kernels
 from mlx_mtp.kernels.select import select_kernels
-from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.trunk import Trunk
 
@@ -92,6 +90,9 @@ def load_model(
     ends = eos_ids(config, generation_config)
     tokenizer = load_tokenizer(folder, name, tokenizer_config or {}, ends)
 
+    _check_head_options(trunk, name, config, head, head_norms)
+    # Before any head is sought, so that the trunk runs the same kernels with one or without.
+    _make_ready(trunk, None, wire_memory)
     search = HeadSearch(trunk, name, folder, config, head_norms, confirm, tokenizer)
     drafter = _find_drafter(search, head)
     if drafter is not None:
@@ -100,9 +101,7 @@ def load_model(
             drafter = None
         else:
             plan = with_head
-    materialize([trunk, drafter])
-    with wired_memory.raised(wire_memory):
-        trunk.kernels.prepare(lambda: _rehearse(trunk, drafter))
+            _make_ready(trunk, drafter, wire_memory)
 
     head_digest = digest_of_head(trunk, drafter)
     # A stock trunk has no norm of ours to go by.
@@ -176,12 +175,19 @@ def _check_download_fits(
         open_trunk(folder, config, kernels, repo)[1].check(repo)
 
 
+def _check_head_options(
+    trunk: Trunk, name: str, config: dict[str, Any], head: str | bool, norms: str
+) -> None:
+    if is_stock(config) and isinstance(head, str):
+        raise MTPError(f"{name} runs on stock MLX, which takes no --head. Use --draft-model.")
+    if norms != "auto" and (is_stock(config) or isinstance(trunk, Gemma4)):
+        raise MTPError(
+            f"{name} takes no MTP head, so has no norms to read. Leave --head-norms out."
+        )
+
+
 def _find_drafter(search: HeadSearch, head: str | bool) -> Drafter | None:
     if is_stock(search.config):
-        if isinstance(head, str):
-            raise MTPError(
-                f"{search.source} runs on stock MLX, which takes no --head. Use --draft-model."
-            )
         return None
     if head and isinstance(search.trunk, Gemma4):
         named = head if isinstance(head, str) else None
@@ -190,16 +196,10 @@ def _find_drafter(search: HeadSearch, head: str | bool) -> Drafter | None:
     return search.find_drafter(head)
 
 
-def _rehearse(trunk: Trunk, drafter: Drafter | None) -> list[mx.array]:
-    token, trunk_cache = mx.zeros(1, mx.uint32), trunk.make_cache()
-    hidden = trunk(token, Batch(trunk.kernels, [trunk_cache], [1]))
-    outputs = [trunk.logits(hidden)]
-    if isinstance(drafter, AssistantDrafter):
-        outputs += drafter.rehearse(hidden, trunk_cache)
-    elif isinstance(drafter, MTPDrafter):
-        batch = Batch(trunk.kernels, [drafter.head.make_cache()], [1])
-        outputs.append(drafter.logits(drafter.run(token, hidden, batch)))
-    return outputs
+def _make_ready(trunk: Trunk, drafter: Drafter | None, wire_memory: bool) -> None:
+    materialize([trunk, drafter])
+    with wired_memory.raised(wire_memory):
+        prepare(trunk, drafter)
 
 
 def check_has_tokenizer(folder: Path, name: str) -> None:

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from mlx_mtp.checkpoints.trunks import read_config
     from mlx_mtp.cli import doctor_report, doctor_subjects
     from mlx_mtp.engine.device import wired_memory
+    from mlx_mtp.kernels.gpu.operation import Operation
     from mlx_mtp.kernels.gpu.survey import survey
     from mlx_mtp.kernels.select import select_kernels
 
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.model is None:
         subject, operations = doctor_subjects.of_random_layers()
+        of_drafter: list[Operation] = []
     else:
         # The reference keeps MLX's layout, which every back end can start from.
         model, _ = load_model(
@@ -48,10 +50,11 @@ def run(args: argparse.Namespace) -> int:
         if is_stock(config):
             raise MTPError(f"{model.name} uses none of mlx-mtp's kernels. Leave --model out.")
         _show(doctor_report.format_lines(format_of(config)))
-        subject, operations = model.name, doctor_subjects.of_model(model)
+        subject = model.name
+        operations, of_drafter = doctor_subjects.of_model(model)
 
     with wired_memory.raised():
-        result = survey(kernels, operations, keep=args.model is not None)
+        result = survey(kernels, operations, keep=args.model is not None, of_drafter=of_drafter)
     _show(doctor_report.survey_lines(subject, result))
     return 1 if result.failures else 0
 

@@ -1,17 +1,18 @@
 """The operations that `doctor` examines: those of a user's model, or of a few random layers."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
 
 from mlx_mtp.checkpoints.arrays import materialize
 from mlx_mtp.checkpoints.loader import Model
-from mlx_mtp.drafters.mtp import MTPDrafter
+from mlx_mtp.checkpoints.rehearsal import rehearse
+from mlx_mtp.drafters.assistant import AssistantDrafter
+from mlx_mtp.drafters.interface import Drafter
 from mlx_mtp.kernels.gpu.dispatch import Recorder
 from mlx_mtp.kernels.gpu.operation import Operation
+from mlx_mtp.kernels.interface import Packed
 from mlx_mtp.kernels.reference import ReferenceKernels
-from mlx_mtp.models.batch import Batch
 from mlx_mtp.models.qwen3_5 import Qwen35
 from mlx_mtp.models.trunk import Trunk
 from mlx_mtp.models.weights import Weights
@@ -82,28 +83,27 @@ def of_random_layers() -> tuple[str, list[Operation]]:
     return f"random 4-bit layers of width {trunk.hidden_size}", list(recorder.operations.values())
 
 
-def of_model(model: Model) -> list[Operation]:
-    """The same operations as a load rehearses."""
-    recorder = Recorder()
-    hidden = _record(recorder, model.trunk)
-    if isinstance(model.drafter, MTPDrafter):
-        batch = Batch(recorder, [model.drafter.head.make_cache()], [1])
-        model.drafter.run(mx.zeros(1, mx.uint32), hidden, batch)
-        if vocabulary := model.drafter.head.vocabulary:
-            recorder.matmul(hidden, vocabulary.matrix, dtype=mx.float32)
-    recorder.note_pick()
-    return list(recorder.operations.values())
+def of_model(model: Model) -> tuple[list[Operation], list[Operation]]:
+    """The trunk's operations and the drafter's own, as a load rehearses them. It spoils `model`."""
+    alone, both, drafter = Recorder(), Recorder(), model.drafter
+    if isinstance(drafter, AssistantDrafter) and drafter.head.lm_head is not None:
+        drafter.head.lm_head = _affordable(drafter.head.lm_head)
+    _record(alone, model.trunk)
+    _record(both, model.trunk, drafter)
+    own = [op for key, op in both.operations.items() if key not in alone.operations]
+    alone.note_pick()
+    return list(alone.operations.values()), own
 
 
-def _record(recorder: Recorder, trunk: Trunk) -> mx.array:
-    hidden = trunk(mx.zeros(1, mx.uint32), Batch(recorder, [trunk.make_cache()], [1]))
-    lm_head = trunk.lm_head
-    if not _on_gpu():
-        parts = {name: getattr(lm_head, name) for name in ("weight", "scales", "biases")}
-        cut = {name: a[:_MOST_LOGITS_ON_A_CPU] for name, a in parts.items() if a is not None}
-        lm_head = replace(lm_head, **cut)
-    recorder.matmul(hidden, lm_head, dtype=mx.float32)
-    return hidden
+def _record(recorder: Recorder, trunk: Trunk, drafter: Drafter | None = None) -> None:
+    trunk.kernels, trunk.lm_head = recorder, _affordable(trunk.lm_head)
+    rehearse(trunk, drafter)
+
+
+def _affordable(lm_head: Packed) -> Packed:
+    if _on_gpu():
+        return lm_head
+    return ReferenceKernels().first_outputs(lm_head, _MOST_LOGITS_ON_A_CPU)
 
 
 def _on_gpu() -> bool:

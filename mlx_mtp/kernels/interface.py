@@ -49,11 +49,11 @@ class Kernels(Protocol):
     def first_outputs(self, matrix: Packed, count: int) -> Packed:
         """The matrix of only the first `count` outputs, which shares the weights' memory."""
 
-    def prepare(self, rehearse: Callable[[], object]) -> None:
-        """Get ready for a loaded model, once.
+    def prepare(self, rehearse: Callable[[], object], for_drafter: bool = False) -> None:
+        """Get ready for a loaded trunk, and after that for each of its drafters.
 
-        `rehearse` builds a throwaway pass of the trunk and the head through these kernels, which
-        shows a back end every operation and size that it will be asked for.
+        `rehearse` builds a throwaway pass through these kernels, which shows a back end every
+        operation and size that it will be asked for. A drafter must not change how the trunk runs.
         """
 
     def embed(self, ids: mx.array, table: Packed) -> mx.array:

@@ -48,7 +48,7 @@ class ReferenceKernels:
         parts = {name: a[:count] for name, a in vars(matrix).items() if isinstance(a, mx.array)}
         return replace(matrix, **parts)
 
-    def prepare(self, rehearse: Callable[[], object]) -> None:
+    def prepare(self, rehearse: Callable[[], object], for_drafter: bool = False) -> None:
         pass
 
     def embed(self, ids: mx.array, table: Packed) -> mx.array:

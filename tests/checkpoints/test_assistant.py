@@ -92,3 +92,9 @@ def test_the_real_config_builds_and_names_its_assistant(real_checkpoints):
         assert assistant.assistant_repo(trunk, name) == published
     for name in ("google/gemma-4-26B-A4B", "models--x--gemma-4-26b-a4b-4bit/snapshots/0a1b"):
         assert assistant.assistant_repo(trunk, name) is None
+
+
+def test_head_norms_are_refused_where_there_is_no_mtp_head(folder, tmp_path):
+    for model in (folder, tiny.write_llama(tmp_path, "mixtral", num_local_experts=4)):
+        with pytest.raises(MTPError, match="Leave --head-norms out"):
+            load(model, head_norms="raw")

@@ -16,9 +16,9 @@ def own_cache_and_seed(tmp_path, monkeypatch):
 def load_with(monkeypatch):
     """Loads a folder as `load` does, but onto the back end that it is given."""
 
-    def load_onto(folder, kernels):
+    def load_onto(folder, kernels, **options):
         with monkeypatch.context() as patch:
             patch.setattr(loader, "select_kernels", lambda choice: kernels)
-            return load(folder)
+            return load(folder, **options)
 
     return load_onto

@@ -48,14 +48,16 @@ class MetalKernels(Dispatcher):
     def for_prompts(self) -> Kernels:
         return self._prompt_kernels
 
-    def prepare(self, rehearse: Callable[[], object]) -> None:
+    def prepare(self, rehearse: Callable[[], object], for_drafter: bool = False) -> None:
         self._recorder = recorder = Recorder()
         try:
             rehearse()
         finally:
             self._recorder = None
         recorder.note_pick()
-        self._adopt(recorder.operations, is_whole_round=True)
+        chosen = self._variants if for_drafter else {}
+        new = {key: op for key, op in recorder.operations.items() if key not in chosen}
+        self._adopt(new, is_trunk=not for_drafter)
 
     def run(
         self, kind: type[Operation], operand: Any, inputs: Arrays, state: State = ()
@@ -64,14 +66,14 @@ class MetalKernels(Dispatcher):
             return self._recorder.run(kind, operand, inputs, state)
         key = key_of(kind, operand, inputs)
         if (variants := self._variants.get(key)) is None:
-            self._adopt({key: kind(operand, inputs)}, is_whole_round=False)
+            self._adopt({key: kind(operand, inputs)}, is_trunk=False)
             variants = self._variants[key]
         for_one, for_several = variants
         variant = for_several if len(inputs[0]) > 1 else for_one
         return variant(operand, inputs, state)
 
-    def _adopt(self, operations: dict[Key, Operation], is_whole_round: bool) -> None:
-        """Check the operations and fix their variants. Speed is judged only of a whole round."""
+    def _adopt(self, operations: dict[Key, Operation], is_trunk: bool) -> None:
+        """Check the operations and fix their variants. Only a trunk's pass is held to a pace."""
         found = self.checker.findings(list(operations.values()), self.library)
         plan = {operation: first_choice(operation, found[operation]) for operation in found}
         if self.insist:
@@ -82,7 +84,7 @@ class MetalKernels(Dispatcher):
                         f"The metal kernel for {operation.label} {failure}. Use --kernels auto, "
                         "and please report this with the output of `mlx-mtp doctor`."
                     )
-        elif is_whole_round:
+        elif is_trunk:
             plan = keep_pace(plan, found)
 
         for key, operation in operations.items():

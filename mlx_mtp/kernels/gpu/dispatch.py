@@ -10,7 +10,7 @@ from mlx_mtp.kernels.gpu import own_operations as own
 from mlx_mtp.kernels.gpu import stock_operations as stock
 from mlx_mtp.kernels.gpu.attention_operation import Attend, Attention
 from mlx_mtp.kernels.gpu.operation import Arrays, Operation, State
-from mlx_mtp.kernels.interface import Buffers, Packed
+from mlx_mtp.kernels.interface import Buffers, Kernels, Packed
 from mlx_mtp.kernels.kv_format import bits_of
 from mlx_mtp.kernels.operands import AttentionSpec, DeltaSpec, DeltaState, Filters, KVSpan, Norm
 from mlx_mtp.kernels.reference import ReferenceKernels
@@ -108,6 +108,10 @@ class Recorder(Dispatcher):
 
     def __init__(self) -> None:
         self.operations: dict[Key, Operation] = {}
+
+    @property
+    def for_prompts(self) -> Kernels:
+        return ReferenceKernels()
 
     def run(
         self, kind: type[Operation], operand: Any, inputs: Arrays, state: State = ()

@@ -34,7 +34,8 @@ _CPU_EXAMINER = Examiner(
 class Survey:
     """What the check found, and what the back end would make of it.
 
-    A usual pass runs `operations`. The findings and the plan also cover their alternatives.
+    A trunk's pass runs `operations`. The findings and the plan also cover their alternatives, and
+    the drafter's own.
     """
 
     row_counts: Sequence[int]
@@ -56,17 +57,20 @@ class Survey:
         return round_seconds(dict.fromkeys(self.operations, INEXACT), self.found, rows)
 
 
-def survey(kernels: Kernels, operations: Sequence[Operation], keep: bool) -> Survey:
+def survey(
+    kernels: Kernels,
+    operations: Sequence[Operation],
+    keep: bool,
+    of_drafter: Sequence[Operation] = (),
+) -> Survey:
     """With `keep`, the findings replace those that the `metal` back end has on disk."""
+    examined = _with_alternatives([*operations, *of_drafter])
     if isinstance(kernels, MetalKernels):
-        return _survey_metal(kernels, operations, keep)
+        return _survey_metal(kernels, operations, examined, keep)
     examiner = Examiner(row_counts=_GPU_ROWS) if mx.default_device() == mx.gpu else _CPU_EXAMINER
     own = [] if kernels.name == "reference" else [kernels.name]
     found = examiner.examine(
-        {
-            op: {name: _through(kernels, op) for name in own} | {STOCK: op.stock}
-            for op in _with_alternatives(operations)
-        }
+        {op: {name: _through(kernels, op) for name in own} | {STOCK: op.stock} for op in examined}
     )
     plan = dict.fromkeys(found, Choice(kernels.name, kernels.name) if own else INEXACT)
     passed = not any(findings[name].failure for findings in found.values() for name in own)
@@ -74,11 +78,14 @@ def survey(kernels: Kernels, operations: Sequence[Operation], keep: bool) -> Sur
     return Survey(examiner.row_counts, operations, found, plan, kernels.name, exact)
 
 
-def _survey_metal(kernels: MetalKernels, operations: Sequence[Operation], keep: bool) -> Survey:
+def _survey_metal(
+    kernels: MetalKernels,
+    operations: Sequence[Operation],
+    examined: Sequence[Operation],
+    keep: bool,
+) -> Survey:
     examiner = Examiner(kernels.checker.examiner.stopwatch, _GPU_ROWS)
-    found = examiner.examine(
-        {op: op.variants(kernels.library) for op in _with_alternatives(operations)}
-    )
+    found = examiner.examine({op: op.variants(kernels.library) for op in examined})
     if keep:
         kernels.checker.store.add(found)
     plan = {operation: first_choice(operation, findings) for operation, findings in found.items()}
