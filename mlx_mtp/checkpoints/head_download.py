@@ -19,7 +19,7 @@ from mlx_mtp.errors import MTPError
 
 
 class OutOfReachError(MTPError):
-    """A download failed that may work later."""
+    """A download that failed or was put off, and may work later."""
 
 
 def head_at(

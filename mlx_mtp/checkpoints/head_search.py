@@ -64,18 +64,17 @@ class HeadSearch:
 
     def named(self, head: str) -> Found:
         """The head at a path or hub id, or an error."""
+        found = self._at(head)
         theirs, ours = catalog.base_model(head), catalog.base_model(self.source)
         if theirs and ours and theirs != ours:
-            raise MTPError(
-                f"{head} is the head of another model than {self.source}. "
-                f"{self._where_to_get_one()}"
+            notify(
+                f"{head} is the head of another model than {self.source}, so few of its drafts "
+                f"may be accepted. {self._where_to_get_one()}"
             )
-        found = self._at(head)
-        if "trunk" in found.files.metadata and not self._was_made_for_trunk(found.files):
+        elif "trunk" in found.files.metadata and not self._was_made_for_trunk(found.files):
             notify(
                 f"{head} was trained for another model ({found.files.metadata.get('model')}), so "
-                "few of its drafts may be accepted. Train one for this model with "
-                "`mlx-mtp train-head`."
+                f"few of its drafts may be accepted. {self._where_to_get_one()}"
             )
         return found
 
@@ -187,14 +186,17 @@ class HeadSearch:
         is_modest = not is_guess or size < _MOST_UNASKED_BYTES
         if self.confirm(repo, size) if self.confirm else is_modest:
             return True
-        raise MTPError(
+        # A no is an answer, but with nobody to ask the head is only put off.
+        raise (MTPError if self.confirm else OutOfReachError)(
             f"The head in {repo} was not downloaded ({size_text(size)}). "
             f"To fetch it, pass --head {repo}."
         )
 
     def _read(self, files: HeadFiles, label: str) -> Found:
+        is_known = any(label == known.head for known in catalog.KNOWN_MODELS)
+        norms = "shifted" if is_known and self.norms == "auto" else self.norms
         try:
-            head = read_head(self.trunk, files, self.norms)
+            head = read_head(self.trunk, files, norms)
         except WeightsError as error:
             raise MTPError(
                 f"The head in {label} does not fit {self.source}: {error}. "
@@ -208,11 +210,11 @@ class HeadSearch:
     def _where_to_get_one(self) -> str:
         if repo := catalog.head_repo(self.source):
             return f"This model's head is {repo}: pass it, or a copy of it, with --head."
+        published = "Pass --head with the original checkpoint or the matching ...-MTP-4bit repo"
+        if not self.trunk.can_train_head:
+            return f"{published}."
         if announces_head(self.config):
-            return (
-                "Pass --head with the original checkpoint or the matching ...-MTP-4bit repo, "
-                "or make one with `mlx-mtp train-head`."
-            )
+            return f"{published}, or make one with `mlx-mtp train-head`."
         return "Make one for it with `mlx-mtp train-head`, and pass that with --head."
 
 

@@ -1,5 +1,6 @@
 """From a hub id or a folder to a folder. The network is used only for what is not cached."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -68,7 +69,7 @@ def download(
     quiet: bool = False,
 ) -> Path:
     """Fetch the files that match `patterns`, with the hub client's progress bars unless watched."""
-    with _explained(repo, revision):
+    with _explained(repo, revision), _unmatched_is_expected():
         if confirm is not None:
             with disable_progress_bars():
                 files = snapshot_download(
@@ -140,6 +141,21 @@ def _snapshot(
             tqdm_class=download_bar(repo),
         )
     )
+
+
+@contextmanager
+def _unmatched_is_expected() -> Iterator[None]:
+    """A head is sought under several patterns, and the client warns of each that finds nothing."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    log = logging.getLogger("huggingface_hub._snapshot_download")
+    log.addFilter(is_news)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_news)
 
 
 @contextmanager

@@ -134,10 +134,10 @@ def test_companions_pair_by_release(source, release):
     assert companion_head(source) == (release and f"mlx-community/Qwen{release}-MTP-4bit")
 
 
-def test_head_of_another_release_is_refused_although_its_shapes_fit(bare, tmp_path):
+def test_head_of_another_release_is_taken_with_a_notice(bare, tmp_path, notices):
     head = tiny.write_checkpoint(tmp_path / "Qwen3.6-27B-MTP-4bit", {}, SHIFTED)
-    with pytest.raises(MTPError, match=r"another model.*Qwen3\.8-27B-MTP-4bit"):
-        load(bare.rename(tmp_path / "Qwen3.8-27B-4bit"), head=head)
+    assert load(bare.rename(tmp_path / "Qwen3.8-27B-4bit"), head=head)[0].drafter is not None
+    assert "another model" in notices() and "Qwen3.8-27B-MTP-4bit" in notices()
 
 
 @pytest.mark.parametrize(

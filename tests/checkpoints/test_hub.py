@@ -1,5 +1,6 @@
 """Downloads, through the real hub client."""
 
+import logging
 import shutil
 
 import pytest
@@ -125,3 +126,16 @@ def test_named_head_in_a_side_file_is_fetched_once(hub, tmp_path):
 def test_a_pin_that_has_left_the_history_gives_way_to_main(hub, monkeypatch):
     monkeypatch.setitem(PINNED_REVISIONS, QWEN_HEAD, "missing")
     assert load(QWEN)[0].drafter is not None
+
+
+def test_a_known_head_is_shifted_whatever_its_values(hub):
+    head = tiny.shifted(tiny.official_head())
+    head["layers.0.self_attn.k_norm.weight"][:] = 1.2
+    tiny.save_tensors(hub.repos[QWEN_HEAD] / "model.safetensors", head)
+    assert load(QWEN)[0].drafter is not None
+
+
+def test_the_hubs_client_is_quiet_about_places_that_hold_no_head(hub, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
+    loader.load_model(QWEN, confirm=lambda repo, size: True)
+    assert "No files matched" not in caplog.text

@@ -173,3 +173,13 @@ def test_every_real_qwen_has_candidates_under_any_name(real_checkpoints):
         places = [place.where for place in other_places("renamed", config)]
         assert catalog.head_repo(folder.name.removeprefix("Qwen--")) in places
     assert folders
+
+
+def test_no_choice_is_final_while_a_better_head_awaits_a_yes(tune, publish, said, monkeypatch):
+    publish(NEWER, knowing_head())
+    publish(OLDEST, knowing_head())
+    (tune / "README.md").write_text(f"---\nbase_model: {OLDEST}\n---")
+    load(tune, head=NEWER)
+    monkeypatch.setattr(head_search, "_MOST_UNASKED_BYTES", 1000)
+    assert f"Using the head from {NEWER}" in said(tune)
+    assert f"Using the head from {OLDEST}" in said(tune, confirm=lambda repo, size: True)
