@@ -24,6 +24,9 @@ from mlx_mtp.errors import MTPError
 from mlx_mtp.models.gemma4 import Gemma4
 from mlx_mtp.models.trunk import Trunk
 
+# How the names start of what every family's head has.
+_PARTS = ("pre_fc_norm_hidden.", "fc.", "layers.", "norm.")
+
 
 @dataclass
 class HeadReport:
@@ -68,7 +71,7 @@ def note_index(report: HeadReport, folder: Path, config: dict[str, Any]) -> None
 def note_own_head(
     report: HeadReport, folder: Path, config: dict[str, Any], trunk: Trunk | None, norms: str
 ) -> MTPDrafter | None:
-    """The first head in the folder that suits `trunk`. With no trunk, any head will do."""
+    """The first head in the folder that suits `trunk`. With no trunk, any whole head will do."""
 
     def names_in(file: str) -> list[str]:
         try:
@@ -83,11 +86,22 @@ def note_own_head(
             tensors = read_tensors(paths)
             own = {name: tensors[name] for name in head_names(config, tensors)}
             report.describe(place.kind, place.files, own)
-            return None if trunk is None else _drafter(trunk, paths, norms)
+            if trunk is not None:
+                return _drafter(trunk, paths, norms)
+            if part := missing_part(config, tensors):
+                raise MTPError(f"it has no {part} tensors")
+            return None
         except MTPError as error:
             report.problems.append(f"The head in {place.where} cannot be used: {error}.")
     report.status = "unusable" if report.problems else "dropped" if report.announced else "none"
     return None
+
+
+def missing_part(config: dict[str, Any], names: Collection[str]) -> str | None:
+    """With no trunk to fit a head to, only its names can be checked."""
+    own = head_names(config, names).values()
+    lacking = (part for part in _PARTS if not any(name.startswith(part) for name in own))
+    return next((part.removesuffix(".") for part in lacking), None)
 
 
 def note_other_heads(

@@ -176,6 +176,10 @@ class _Inspection:
             )
         report.kind, report.has_weights = "head", True
         report.head.describe("file of its own", [self.path.name], tensors)
+        if part := heads.missing_part({}, tensors):
+            report.head.status = "unusable"
+            report.head.problems.append(f"{self.path} has no {part} tensors. Use a whole head.")
+            raise MTPError(report.head.problems[0])
 
     def _gguf(self) -> None:
         report, gguf = self.report, read_gguf(self.path)

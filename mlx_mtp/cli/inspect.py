@@ -1,6 +1,7 @@
 """Tell whether a checkpoint has a usable head, and whether it fits, from its configs and headers.
 
-No weights are downloaded. The status is 1 if loading it would fail.
+No weights are downloaded. The status is 1 if a model would fail to load, or a GGUF or head is
+found unusable.
 """
 
 import argparse

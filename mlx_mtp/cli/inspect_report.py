@@ -11,6 +11,8 @@ from mlx_mtp.checkpoints import catalog
 from mlx_mtp.checkpoints.inspection import Report
 from mlx_mtp.checkpoints.stock import is_stock
 from mlx_mtp.cli.doctor_report import fact
+from mlx_mtp.models.families import FAMILIES
+from mlx_mtp.models.gemma4 import Gemma4
 
 _FORMAT_VERSION = 1
 _USUAL_CONTEXT = 8192
@@ -70,6 +72,8 @@ def _memory(report: Report, plan: MemoryPlan) -> dict[str, Any]:
 
 
 def _verdict(report: Report) -> str:
+    if report.kind == "head" and report.error:
+        return "This is a head that does not load as it is. Once mended, it goes with --head."
     if report.kind == "head":
         return "This is a head, not a model. Give it to its model with --head."
     if report.plan is None:
@@ -117,7 +121,8 @@ def _next_command(report: Report, revision: str | None) -> list[str] | None:
         return ["mlx-mtp", "chat", "--model", _owner(report), "--head", source]
     if report.kind == "gguf":
         return convert
-    can_train = not is_stock(report.config) and "gemma" not in report.config["model_type"]
+    family = None if is_stock(report.config) else FAMILIES[report.config["model_type"]][1]
+    can_train = family and family is not Gemma4 and family.can_train_head
     has_head = head.status == "present" or head.source or head.candidates
     command = "chat" if has_head or not can_train else "train-head"
     return ["mlx-mtp", command, "--model", source, *pinned]

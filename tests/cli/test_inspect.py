@@ -240,3 +240,30 @@ def test_a_configs_text_cannot_drive_the_terminal(capsys, folder):
     change_config(model_type="\x1b[2J")(folder)
     _, out, err = run_command(capsys, "inspect", folder)
     assert "\x1b" not in out + err and "\\x1b[2J" in out
+
+
+def test_training_is_not_suggested_for_a_family_that_refuses_it(inspect, tmp_path, notices):
+    tiny_families.write_original(tmp_path, tiny_families.CONFIGS["deepseek_v3"], head=False)
+    assert inspect(tmp_path)["next"].startswith("mlx-mtp chat")
+    load(tmp_path)
+    assert "No usable MTP head" in notices() and "train-head" not in notices()
+
+
+def test_a_broken_head_on_its_own_gets_no_good_verdict(inspect, tmp_path):
+    head, config = tiny.official_head(), {"model_type": "qwen3_5_mtp"}
+    cut = tiny.write_checkpoint(tmp_path / "cut", config, head)
+    change_file("model.safetensors", lambda data: data[:-9])(cut)
+    marker = "pre_fc_norm_embedding.weight"
+    part = tiny.write_checkpoint(tmp_path / "part", config, {marker: head[marker]})
+    for source in (cut, part, part / "model.safetensors"):
+        report = inspect(source)
+        assert report["error"] and report["head"]["status"] == "unusable"
+        assert "does not load" in report["verdict"]
+
+
+@pytest.mark.parametrize("family", tiny_families.CONFIGS)
+def test_every_familys_head_is_whole_on_its_own(inspect, tmp_path, family):
+    config = tiny_families.CONFIGS[family]
+    shapes = tiny_families.head_shapes(config, tiny_families.trunk_shapes(config))
+    path = tiny.save_tensors(tmp_path / "head.safetensors", {name: [0.0] for name in shapes})
+    assert inspect(path)["head"]["status"] == "present"
