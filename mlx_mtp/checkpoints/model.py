@@ -37,10 +37,6 @@ class Model:
     wire_memory: bool = field(default=True, repr=False)
     tokenizer: Any = field(default=None, repr=False)
 
-    @property
-    def prompt_cache_budget(self) -> int:
-        return self.plan.prompt_cache_budget
-
     def context_limit(self, kv_bits: int | None = None, drafting: bool = True) -> int:
         """The most tokens, prompt and answer together."""
         configured = (self.trunk.context_length, self.max_context)
@@ -69,10 +65,18 @@ class Model:
             write_experience(self.experience_path, self.experience)
 
     def default_sampling(self, thinking: bool) -> dict[str, float]:
-        """The generation config's settings, over the publisher's if it sets no temperature."""
-        if "temp" in self.configured_sampling:
-            return dict(self.configured_sampling)
-        return {**self.trunk.published_sampling.get(thinking, {}), **self.configured_sampling}
+        """The generation config's settings, over the publisher's if it sets no temperature.
+
+        A config that only repeats the publisher's thinking values says nothing of thinking off.
+        """
+        published, configured = self.trunk.published_sampling, self.configured_sampling
+        for_thinking = published.get(True, {})
+        filters = {key: value for key, value in for_thinking.items() if "penalty" not in key}
+        if not thinking and configured in (for_thinking, filters):
+            return dict(published.get(False, configured))
+        if "temp" in configured:
+            return dict(configured)
+        return {**published.get(thinking, {}), **configured}
 
 
 def digest_of_head(trunk: Trunk, drafter: Drafter | None) -> str:

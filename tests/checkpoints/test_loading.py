@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -185,3 +186,12 @@ def test_yarn_extends_the_context(tmp_path):
         load(tiny.write_llama(tmp_path, "qwen3", rope_scaling=yarn))[0].trunk.context_length
         == 16384
     )
+
+
+def test_thinking_off_values_win_only_over_a_copy_of_the_thinking_ones(dense):
+    published = {"temp": 1.0, "top_p": 0.95, "top_k": 20}
+    model = replace(dense[0], configured_sampling=published)
+    assert model.default_sampling(True) == published
+    assert model.default_sampling(False) == model.trunk.published_sampling[False]
+    for own in (published | {"top_k": 40}, published | {"min_p": 0.1}, {"temp": 1.0}):
+        assert replace(model, configured_sampling=own).default_sampling(False) == own
