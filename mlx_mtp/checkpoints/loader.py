@@ -92,7 +92,9 @@ def load_model(
 
     _check_head_options(trunk, name, config, head, head_norms)
     # Before any head is sought, so that the trunk runs the same kernels with one or without.
-    _make_ready(trunk, None, wire_memory)
+    materialize(trunk)
+    with wired_memory.raised(wire_memory):
+        prepare(trunk)
     search = HeadSearch(trunk, name, folder, config, head_norms, confirm, tokenizer)
     drafter = _find_drafter(search, head)
     if drafter is not None:
@@ -101,7 +103,8 @@ def load_model(
             drafter = None
         else:
             plan = with_head
-            _make_ready(trunk, drafter, wire_memory)
+            materialize(drafter)
+            prepare(trunk, drafter)
 
     head_digest = digest_of_head(trunk, drafter)
     # A stock trunk has no norm of ours to go by.
@@ -194,12 +197,6 @@ def _find_drafter(search: HeadSearch, head: str | bool) -> Drafter | None:
         assistant = find_assistant(search.trunk, search.source, named, search.confirm)
         return AssistantDrafter(assistant) if assistant else None
     return search.find_drafter(head)
-
-
-def _make_ready(trunk: Trunk, drafter: Drafter | None, wire_memory: bool) -> None:
-    materialize([trunk, drafter])
-    with wired_memory.raised(wire_memory):
-        prepare(trunk, drafter)
 
 
 def check_has_tokenizer(folder: Path, name: str) -> None:
