@@ -86,22 +86,16 @@ def read_gguf(path: Path) -> Gguf:
     return Gguf(path, parts[0].metadata, tensors)
 
 
-def read_gguf_header(file: BinaryIO, name: str | Path) -> Gguf:
-    """Of one open file, which may be on the hub."""
-    try:
-        return _Header(Path(name), file).parse()
-    except MTPError:
-        raise
-    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
-        raise MTPError(f"The header of {name} is damaged. Download it again.") from None
-
-
 def _read_part(path: Path) -> Gguf:
     try:
         with path.open("rb") as file:
-            return read_gguf_header(file, path)
+            return _Header(path, file).parse()
+    except MTPError:
+        raise
     except OSError as error:
         raise MTPError(f"Cannot read {path}: {error.strerror}. Download it again.") from None
+    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+        raise MTPError(f"The header of {path} is damaged. Download it again.") from None
 
 
 class _Header:

@@ -1,6 +1,5 @@
 """From a path or a hub id to a head's files, downloading only those that hold the head."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from glob import escape
@@ -14,7 +13,7 @@ from mlx_mtp.checkpoints import catalog, gguf_qwen, hub
 from mlx_mtp.checkpoints.gguf_file import SPLIT_PART, is_gguf, read_gguf
 from mlx_mtp.checkpoints.head_files import SIDE_FILES, HeadFiles, find_in, head_names
 from mlx_mtp.checkpoints.head_places import files_in, own_places
-from mlx_mtp.checkpoints.tensors import INDEX, read_header, read_json
+from mlx_mtp.checkpoints.tensors import INDEX, read_header, read_index, read_json
 from mlx_mtp.errors import MTPError
 
 
@@ -42,10 +41,9 @@ def fetch_gguf(
     source: str, revision: str | None, confirm: hub.ConfirmDownload | None
 ) -> Path | None:
     """The file that `owner/repo/file.gguf` names on the hub. None for any other source."""
-    match = re.fullmatch(r"((\w[\w.-]*)/\w[\w.-]*)/(.+\.gguf)", source, re.IGNORECASE)
-    if match is None or Path(match[2]).exists():
+    if (named := hub.named_gguf(source)) is None:
         return None
-    repo, file = match[1], match[3]
+    repo, file = named
     cached = try_to_load_from_cache(repo, file, revision=revision)
     if isinstance(cached, str) and not SPLIT_PART.search(file):
         return Path(cached)
@@ -64,18 +62,13 @@ def _first_head(folder: Path, config: dict[str, Any]) -> HeadFiles | None:
     if place is None or place.kind == "shards":
         missing = [file for file in _head_shards(folder, config) if not (folder / file).exists()]
         # Some conversions keep the original's index, whose files were never theirs.
-        if missing and any((folder / file).exists() for file in set(_index(folder).values())):
+        if missing and any((folder / file).exists() for file in set(read_index(folder).values())):
             raise MTPError(f"The weights file {folder / missing[0]} is missing. Download it again.")
     return find_in([folder / file for file in place.files]) if place else None
 
 
-def _index(folder: Path) -> dict[str, str]:
-    listed = read_json(folder / INDEX).get("weight_map") if (folder / INDEX).exists() else None
-    return {name: str(file) for name, file in listed.items()} if isinstance(listed, dict) else {}
-
-
 def _head_shards(folder: Path, config: dict[str, Any]) -> list[str]:
-    file_of = _index(folder)
+    file_of = read_index(folder)
     files = {file_of[name] for name in head_names(config, file_of)}
     return sorted(file for file in files if file.endswith(".safetensors"))
 

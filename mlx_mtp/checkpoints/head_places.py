@@ -25,18 +25,6 @@ class HeadPlace(NamedTuple):
     files: tuple[str, ...] = ()  # those of the model's own that hold the head
     is_guess: bool = False  # only a probe can tell whether it suits the model
 
-    @property
-    def is_own(self) -> bool:
-        return bool(self.files)
-
-
-def locate_heads(
-    source: str, config: dict[str, Any], files: Collection[str], names_in: NamesIn, card: str = ""
-) -> Iterator[HeadPlace]:
-    """Best first. `names_in` lists the tensors in one of `files`, and `card` is the README."""
-    yield from own_places(config, files, names_in)
-    yield from other_places(source, config, card)
-
 
 def own_places(
     config: dict[str, Any], files: Collection[str], names_in: NamesIn

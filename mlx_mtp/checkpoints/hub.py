@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +46,12 @@ def local_path(source: str, revision: str | None = None) -> Path | None:
             "Check the spelling."
         ) from None
     return None
+
+
+def named_gguf(source: str) -> tuple[str, str] | None:
+    """The repo and the file of `owner/repo/file.gguf`, unless `owner` is a folder here."""
+    match = re.fullmatch(r"((\w[\w.-]*)/\w[\w.-]*)/(.+\.gguf)", source, re.IGNORECASE)
+    return (match[1], match[3]) if match and not Path(match[2]).exists() else None
 
 
 def cached_snapshot(repo: str, revision: str | None = None, is_model: bool = True) -> Path | None:

@@ -67,9 +67,8 @@ def inspect_model(source: str, revision: str | None = None, kernels: str = "auto
     """`source` is a folder, a file, a hub id, or `owner/repo/file.gguf`."""
     report = Report(source)
     with report.noting_error():
-        named = re.fullmatch(r"((\w[\w.-]*)/\w[\w.-]*)/(.+\.gguf)", source, re.IGNORECASE)
-        if named and not Path(named[2]).exists():
-            return _of_repo(named[1], revision, kernels, named[3])
+        if named := hub.named_gguf(source):
+            return _of_repo(named[0], revision, kernels, named[1])
         if path := hub.local_path(source, revision):
             return _Inspection(source, path, kernels).run()
         if folder := hub.cached_snapshot(source, revision):
