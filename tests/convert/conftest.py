@@ -2,6 +2,7 @@ import pytest
 from huggingface_hub import constants
 
 from mlx_mtp.checkpoints import head_probe
+from mlx_mtp.convert import job
 from tests import fake_hub, tiny
 from tests.cli.running import run_command
 
@@ -20,6 +21,7 @@ def short_check(monkeypatch):
     def shorten(tokens):
         monkeypatch.setattr(head_probe, "_TOKENS_EACH", tokens)
         monkeypatch.setattr(head_probe, "DRAFTS", 2 * tokens)
+        monkeypatch.setattr(job, "DRAFTS", 2 * tokens)
 
     shorten(1)
     return shorten
