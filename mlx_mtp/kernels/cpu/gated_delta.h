@@ -98,6 +98,9 @@ struct GatedDelta {
     for (int r = 0; r < kLanes; ++r) {
       Floats sum{};
       for (int d = 0; d < key_dim; d += kLanes) {
+        // The next rows are fetched now, since the first step finds them in no cache.
+        __builtin_prefetch(before + (kLanes + r) * key_dim + d);
+        __builtin_prefetch(after + (kLanes + r) * key_dim + d, 1);
         const Floats decayed = load<Floats>(before + r * key_dim + d) * decay;
         const Floats updated = fmadd(load<Floats>(k + d), splat(correction[r]), decayed);
         store(after + r * key_dim + d, updated);
