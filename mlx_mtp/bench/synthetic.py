@@ -23,6 +23,7 @@ from mlx_mtp.checkpoints.trunks import build_trunk
 from mlx_mtp.drafters.mtp import MTPDrafter
 from mlx_mtp.errors import MTPError
 from mlx_mtp.kernels.interface import Kernels
+from mlx_mtp.models.draft_vocabulary import FIRST_TOKENS
 
 _BITS, _GROUP_SIZE = 4, 64
 
@@ -37,7 +38,8 @@ def synthetic_model(name: str, kernels: Kernels, shape: Shape | None = None) -> 
             f"The {name} shape needs about {needed / 1e9:.1f} GB, and this machine has "
             f"{spare / 1e9:.1f} GB to spare. Give --synthetic a smaller shape."
         )
-    trunk = build_trunk(shape.config(), random_tensors(outline), kernels, name)
+    tensors = _favouring_common_tokens(random_tensors(outline))
+    trunk = build_trunk(shape.config(), tensors, kernels, name)
     drafter = MTPDrafter(trunk, build_head(trunk, random_tensors(head_outline(outline)), "shifted"))
     materialize([trunk, drafter])
     prepare(trunk)
@@ -79,6 +81,16 @@ def head_outline(outline: Any) -> Any:
 
 def fill_stock(outline: Any) -> None:
     outline.load_weights(list(random_tensors(outline).items()))
+
+
+def _favouring_common_tokens(tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+    """Most real text is of common tokens, and a head then drafts from those alone."""
+    outputs = "lm_head" if any(".lm_head." in name for name in tensors) else "embed_tokens"
+    for name, value in tensors.items():
+        if name.endswith((f"{outputs}.scales", f"{outputs}.biases")):
+            is_common = mx.arange(len(value))[:, None] < FIRST_TOKENS
+            tensors[name] = mx.where(is_common, value, value / 2)
+    return tensors
 
 
 def random_tensors(outline: Any) -> dict[str, mx.array]:

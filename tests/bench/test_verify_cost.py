@@ -13,6 +13,7 @@ from mlx_mtp.bench.shapes import SHAPES, Shape
 from mlx_mtp.bench.verify_cost import PassCosts, PassTimer, Subject, measure_passes
 from mlx_mtp.bench.verify_report import verify_report
 from mlx_mtp.kernels.select import select_kernels
+from mlx_mtp.models.draft_vocabulary import FIRST_TOKENS
 from tests import scripted
 from tests.cli.running import assert_clean_error, run_command
 
@@ -105,6 +106,13 @@ def test_ours_and_stock_get_random_weights_that_keep_logits_ordinary(small_shape
     assert not mx.array_equal(ours[0], ours[1])
     theirs = StockPasses(outline, context).build(tokens)[0][0]
     assert theirs.shape == ours.shape and 0.3 < theirs.astype(mx.float32).std() < 3
+
+
+def test_random_weights_write_common_tokens():
+    shape = Shape(64, 4, 1, 1, 16, 64, vocab_size=2 * FIRST_TOKENS)
+    model = synthetic.synthetic_model("wide", select_kernels("auto"), shape)
+    tokens = scripted.tokens_of(scripted.run(model, synthetic.blank_tokenizer(), [1, 2], 24))
+    assert len(set(tokens)) > 12 and max(tokens) < FIRST_TOKENS
 
 
 @pytest.mark.parametrize("name", SHAPES)
