@@ -47,6 +47,7 @@ def fixed_speeds(world, **options):
 @pytest.mark.parametrize("name", WORLDS)
 def test_auto_is_near_the_best_fixed_depth_and_never_far_below_off(name):
     fixed, auto = fixed_speeds(WORLDS[name]), speed(WORLDS[name], "auto")
+    print(f"\n{name}: {auto / max(fixed):.3f} of the best fixed, {auto / fixed[0]:.3f} of off")
     assert auto >= 0.95 * max(fixed)
     assert auto >= 0.97 * fixed[0]
 
@@ -54,7 +55,9 @@ def test_auto_is_near_the_best_fixed_depth_and_never_far_below_off(name):
 @pytest.mark.parametrize("every", [300, 2000])
 def test_auto_beats_every_fixed_depth_on_mixed_text(every):
     world = World(linear_cost(0.15), alternating(0.93, 0.25, every))
-    assert speed(world, "auto") > max(fixed_speeds(world))
+    gain = speed(world, "auto") / max(fixed_speeds(world))
+    print(f"\nthe text changes every {every} tokens: {gain:.3f} of the best fixed")
+    assert gain > 1
 
 
 def mean_depth(rounds, first, last):
