@@ -1,16 +1,13 @@
 """What can make a figure wrong or misleading: tokens that differ from off's, and loops."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import zip_longest
 
 from mlx_mtp.bench.document import counted
 from mlx_mtp.bench.runs import OFF, Arm, Trial
+from mlx_mtp.chat.loops import loops
 
-_PHRASE = 6
-_SHORTEST_LOOP = 24
-_LOOPING_SHARE = 0.85
 _TOKENS_SHOWN = 6
 
 
@@ -51,28 +48,6 @@ def failure(differences: Sequence[Difference]) -> str | None:
 def is_looping(trial: Trial) -> bool:
     answer = trial.runs.get(OFF) or trial.runs[OFF.with_cache()]
     return loops(answer.tokens, answer.text)
-
-
-@cache
-def loops(tokens: tuple[int, ...], text: str) -> bool:
-    # Words too, since nesting can loop while its indentation, and so its tokens, keep changing.
-    return _ends_repeating(tokens) or _ends_repeating(text.split())
-
-
-def _ends_repeating(items: Sequence[Hashable]) -> bool:
-    """Whether the last third is almost all phrases that came before.
-
-    Phrases rather than a strict period, since a numbered list can loop while its numbers rise.
-    """
-    seen: set[tuple[Hashable, ...]] = set()
-    repeated: set[int] = set()
-    for start in range(len(items) - _PHRASE + 1):
-        phrase = tuple(items[start : start + _PHRASE])
-        if phrase in seen:
-            repeated.update(range(start, start + _PHRASE))
-        seen.add(phrase)
-    tail = max(len(items) // 3, _SHORTEST_LOOP)
-    return sum(at >= len(items) - tail for at in repeated) >= _LOOPING_SHARE * tail
 
 
 def first_difference(

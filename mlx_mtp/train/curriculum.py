@@ -49,6 +49,7 @@ class Curriculum:
             self._gather(last)
             lengths = [len(example.hidden) for example in self.training()]
             if not lengths:
+                self.workspace.drop_examples()
                 raise MTPError(
                     "There is too little data to train on and hold some out. Add more text."
                 )

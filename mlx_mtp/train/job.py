@@ -11,6 +11,7 @@ import mlx.core as mx
 from tqdm import tqdm
 
 from mlx_mtp.api import make_sampler, stream_generate
+from mlx_mtp.chat.loops import loops
 from mlx_mtp.checkpoints.head_files import build_head, find_in, save_head
 from mlx_mtp.checkpoints.loader import Model
 from mlx_mtp.checkpoints.quantized_copy import quantize_tensors
@@ -31,7 +32,7 @@ from mlx_mtp.train.user_data import Document, examples_from
 from mlx_mtp.train.workspace import Workspace
 
 _STAGE_TOKENS = 40_000
-_EVALUATION_TOKENS = 128
+_EVALUATION_TOKENS, _ENOUGH_ANSWERS = 128, 8
 # The head has hardly seen other tokens, and scoring them all would be most of a draft's cost.
 _DRAFT_TOKENS = 8192
 
@@ -96,14 +97,20 @@ def train_head(
             "Raise --tokens to use more."
         )
 
-    def measure(drafter: Drafter | None) -> list[float]:
+    def measure(drafter: Drafter | None) -> tuple[list[float], int]:
         # The acceptance is about to be printed, and the watchdog's advice is for other commands.
         quiet = Experience(watchdog=Watchdog(has_spoken=True))
         drafting = replace(model, drafter=drafter, experience=quiet, experience_path=None)
         return _acceptance(drafting, tokenizer, curriculum.held_out(), schedule)
 
-    before = measure(model.drafter) if schedule.adapts else []
-    return Acceptance(before, measure(MTPDrafter(trunk, build_head(trunk, trained, "shifted"))))
+    before = measure(model.drafter)[0] if schedule.adapts else []
+    after, answers = measure(MTPDrafter(trunk, build_head(trunk, trained, "shifted")))
+    if answers < _ENOUGH_ANSWERS:
+        notify(
+            f"Held-out answers that did not loop: {answers}, too few to judge the head by. "
+            "Raise --tokens, or try it with `mlx-mtp bench --head`."
+        )
+    return Acceptance(before, after)
 
 
 def _tensors_to_adapt(model: Model) -> dict[str, mx.array]:
@@ -138,14 +145,15 @@ def _states_digest(trunk: Trunk) -> str:
 
 def _acceptance(
     model: Model, tokenizer: Any, examples: list[Example], schedule: Schedule
-) -> list[float]:
-    """Measured by generating. It samples, since greedy answers that loop would flatter it."""
+) -> tuple[list[float], int]:
+    """Measured by generating, without answers that loop. It samples, so that fewer do."""
     drafted, accepted = [0] * schedule.draft_steps, [0] * schedule.draft_steps
+    answers = 0
     for seed, example in enumerate(tqdm(examples, desc="Held-out", unit="prompt", mininterval=1)):
         prompt = example.tokens[: example.prompt_length]
         sampler, depth = make_sampler(0.6, seed=seed), schedule.draft_steps
         room = (model.trunk.context_length or 2**31) - len(prompt)
-        *_, last = stream_generate(
+        responses = stream_generate(
             model,
             tokenizer,
             prompt,
@@ -154,10 +162,15 @@ def _acceptance(
             depth=depth,
             drafter="mtp",
         )
+        answer = [(r.token, r.text, r.stats) for r in responses]
+        tokens, pieces, stats = zip(*answer, strict=True)
+        if loops(tokens, "".join(pieces)):
+            continue
+        answers += 1
         for totals, counts in (
-            (drafted, last.stats.drafted_by_position),
-            (accepted, last.stats.accepted_by_position),
+            (drafted, stats[-1].drafted_by_position),
+            (accepted, stats[-1].accepted_by_position),
         ):
             for position, count in enumerate(counts):
                 totals[position] += count
-    return [kept / made for kept, made in zip(accepted, drafted, strict=True) if made]
+    return [kept / made for kept, made in zip(accepted, drafted, strict=True) if made], answers

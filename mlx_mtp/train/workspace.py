@@ -26,13 +26,14 @@ class Workspace:
         _allow_many_open_files()
         wanted = {"version": _FORMAT_VERSION, **data_source}
         record = folder / "run.json"
-        if not record.exists():
+        # A folder with no data yet holds nothing to mix up.
+        if not record.exists() or not self._shards():
             with atomic_path(record) as partial:
                 partial.write_text(json.dumps(wanted))
         stored = read_json(record)
         if differing := [key for key in wanted if stored.get(key) != wanted[key]]:
             raise MTPError(
-                f"{folder} holds a run with another {differing[0]}. "
+                f"{folder} holds a run with another {differing[0].replace('data', 'data file')}. "
                 "Delete it to start again, or choose another --output."
             )
 
@@ -55,6 +56,10 @@ class Workspace:
         for i, example in enumerate(examples):
             tensors |= {f"tokens.{i}": example.tokens, f"hidden.{i}": example.hidden}
         self._save(self.folder / f"data-{len(self._shards()):05}.safetensors", tensors, {})
+
+    def drop_examples(self) -> None:
+        for path in self._shards():
+            path.unlink()
 
     def checkpoint(self, plan: str) -> tuple[int, dict[str, mx.array]] | None:
         """The update count and tensors last saved under the same plan."""

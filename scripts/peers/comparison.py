@@ -11,10 +11,10 @@ from typing import Any
 import mlx.core as mx
 from tqdm import tqdm
 
-from mlx_mtp.bench.checks import loops
 from mlx_mtp.bench.document import NOTHING, Table, three_digits
 from mlx_mtp.bench.ratios import ratio_of_totals
 from mlx_mtp.bench.schedule import arms_in_turn
+from mlx_mtp.chat.loops import loops
 from mlx_mtp.errors import MTPError
 from scripts.peers.cases import OFF, Arm, Case
 from scripts.peers.environments import OURS, python_of

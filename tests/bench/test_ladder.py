@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from mlx_mtp.bench.checks import loops
 from mlx_mtp.bench.findings import find
 from mlx_mtp.bench.prompts import built_in_prompts, of_kinds
 from mlx_mtp.bench.ratios import ratio_of_totals
 from mlx_mtp.bench.runs import OFF, STOCK
+from mlx_mtp.chat.loops import loops
 from mlx_mtp.errors import MTPError
 from tests.bench.simulated import SimulatedEngines
 

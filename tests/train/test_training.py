@@ -252,6 +252,7 @@ def test_bad_requests_lose_nothing(train, tmp_path):
     result = train("a.safetensors", "--model", headless, "--adapt")
     assert result.status == 1 and "no MTP head to adapt" in result.err
     assert_clean_error(train("a.safetensors", "--tokens", 5), "too little data")
+    assert train("a.safetensors", "--tokens", 500, "--epochs", 1).status == 0
     assert_clean_error(train("a.safetensors", "--seed", 1), "another seed")
 
 
@@ -293,3 +294,15 @@ def test_work_for_another_quantization_is_not_reused(train, tmp_path):
     assert train("head.safetensors", "--tokens", 500, "--epochs", 1).status == 0
     eight_bits = tiny.write_converted(tmp_path / "other", bits=8)
     assert_clean_error(train("head.safetensors", "--model", eight_bits), "another model")
+
+
+def test_looping_answers_do_not_count_as_acceptance(train, monkeypatch):
+    monkeypatch.setattr(job, "loops", lambda tokens, text: True)
+    result = train("head.safetensors", *BRIEF, "--epochs", 1)
+    assert "0.6: not measured" in result.out and "too few to judge" in result.err
+
+
+def test_a_run_with_too_little_data_does_not_block_the_next(train, tmp_path):
+    (short := tmp_path / "short.txt").write_text("Too short.")
+    assert_clean_error(train("head.safetensors", "--data", short), "too little data")
+    assert train("head.safetensors", *BRIEF, "--epochs", 1).status == 0
