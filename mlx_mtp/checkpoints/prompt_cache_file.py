@@ -3,6 +3,7 @@
 import json
 import zipfile
 from array import array
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,9 +66,7 @@ def read_entry(path: Path, model_identity: str) -> StoredEntry | None:
     """None if there is no file, or, with a notice, if it is of no use and will be rebuilt."""
     if not path.exists():
         return None
-    if not _is_ours(path):
-        _set_aside(path)
-        return None
+    _check_is_ours(path)
     try:
         with zipfile.ZipFile(path) as archive:
             problem = "is from another version of mlx-mtp"
@@ -76,7 +75,7 @@ def read_entry(path: Path, model_identity: str) -> StoredEntry | None:
                     manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
                 if manifest["model"] == model_identity:
                     return _entry(archive, manifest)
-                problem = "was made with other weights, another head or other kernels"
+                problem = "was made with other weights, another head or drafter, or other kernels"
     except Exception:  # zipfile raises a dozen kinds for damage in as many places
         problem = "is damaged"
     notify(f"The prompt cache {path} {problem}. The prompt will be read again to rebuild it.")
@@ -103,20 +102,19 @@ def _entry(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> StoredEntry:
     )
 
 
-def _is_ours(path: Path) -> bool:
+def _check_is_ours(path: Path) -> None:
+    """It is about to be replaced, so a document that was named by mistake must be refused."""
     if not path.is_file():
         raise MTPError(f"{path} is not a file. Name a file for the prompt cache.")
     with path.open("rb") as file:
         start = file.read(64)
-    if start[8:10] == b'{"':
-        raise MTPError(
-            f"{path} is a safetensors file, not a prompt cache of mlx-mtp's. Use another name."
-        )
-    return not start or _MARK.encode() in start
-
-
-def _set_aside(path: Path) -> None:
-    """It may be a cache whose start is damaged, or another file named by mistake."""
-    names = (path.with_name(f"{path.name}.{count}.bak") for count in range(1, 10_000))
-    aside = path.rename(next(name for name in names if not name.exists()))
-    notify(f"{path} is damaged, or not a prompt cache. It is kept as {aside.name}, and rebuilt.")
+    if not start or _MARK.encode() in start:
+        return
+    # One whose start is damaged still lists the mark at its end.
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if _MARK in archive.namelist():
+            return
+    kind = "a safetensors file, " if start[8:10] == b'{"' else ""
+    raise MTPError(
+        f"{path} is {kind}not a prompt cache of mlx-mtp's. Use another name, or delete it."
+    )

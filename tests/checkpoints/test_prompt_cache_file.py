@@ -57,7 +57,7 @@ def test_damage_anywhere_is_reported_or_harmless(dense, saved, notices):
         *rng.sample(range(len(sound) - 3000, len(sound)), 12),
     ]
     flipped = [sound[:at] + bytes([sound[at] ^ 16]) + sound[at + 1 :] for at in places]
-    for data in (*flipped, sound[:100], sound[:-1], b""):
+    for data in (*flipped, sound[:100], sound[:-1], bytes(64) + sound[64:], b""):
         saved.write_bytes(data)
         before = notices()
         responses = ask(dense, PROMPT, loaded(dense[0], saved), 3)
@@ -66,14 +66,15 @@ def test_damage_anywhere_is_reported_or_harmless(dense, saved, notices):
     assert notices().count("is damaged") >= 15
 
 
-def test_another_file_is_never_overwritten(dense, dense_folder, tmp_path, notices):
+def test_another_file_is_never_overwritten(dense, dense_folder, tmp_path):
     with pytest.raises(MTPError, match="safetensors"):
         loaded(dense[0], dense_folder / "model.safetensors")
     with pytest.raises(MTPError, match="not a file"):
         loaded(dense[0], tmp_path)
     (tmp_path / "notes").write_text("my notes")
-    loaded(dense[0], tmp_path / "notes")
-    assert (tmp_path / "notes.1.bak").read_text() == "my notes" and "notes.1.bak" in notices()
+    with pytest.raises(MTPError, match="not a prompt cache"):
+        loaded(dense[0], tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "my notes"
 
 
 def test_generate_keeps_and_rebuilds_its_file(dense_folder, tmp_path, capsys):

@@ -19,10 +19,11 @@ async def test_a_long_chat_is_not_read_again_after_a_restart(chatting, tmp_path)
     async with chatting() as user:
         assert await resume_and_ask(user) > len(LONG) and not user.notes
 
-    file.write_bytes(file.read_bytes()[:-200])
-    async with chatting() as user:
-        assert await resume_and_ask(user) == 0
-        await user.until(lambda: "is damaged" in " ".join(user.notes))
+    for damaged in (file.read_bytes()[:-200], bytes(1000)):
+        file.write_bytes(damaged)
+        async with chatting() as user:
+            assert await resume_and_ask(user) == 0
+            await user.until(lambda: "is damaged" in " ".join(user.notes))
 
     async with chatting() as user:
         assert await resume_and_ask(user) > len(LONG)

@@ -30,8 +30,10 @@ class ChatCaches:
             self.close(cache)
             self._open = chat_id
             if chat_id is not None:
-                with suppress(OSError):
+                try:
                     cache.load(self._path(chat_id))
+                except (MTPError, OSError):
+                    notify("This chat's saved cache is damaged, so the chat is read again.")
 
     def grew_to(self, tokens: int) -> None:
         self.is_unsaved = tokens >= LEAST_TOKENS and self._open is not None
