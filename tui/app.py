@@ -95,6 +95,10 @@ class ChatApp(App[None]):
         """A toast may quote a title or a path, so it is never markup."""
         super().notify(visible(message), **{**options, "markup": False})
 
+    def action_help_quit(self) -> None:
+        """Textual's own is written in markup."""
+        self.notify("Press Ctrl+Q to quit.")
+
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         if screen is self.chat_screen:
             for key in KEYS:

@@ -108,6 +108,7 @@ class ModelWorker:
     def _load(self, job: LoadJob) -> None:
         from mlx_mtp import Chat
         from mlx_mtp.chat.templates import reads
+        from mlx_mtp.checkpoints.hub import check_exists
         from mlx_mtp.checkpoints.loader import load_model
         from mlx_mtp.drafting import choose_drafting, load_draft_model
         from mlx_mtp.progress import watch_downloads
@@ -122,6 +123,8 @@ class ModelWorker:
             downloading = Progress(f"Downloading {repo}", done / total, detail)
             job.progress = downloading if done < total else Progress(label)
 
+        if self._chat is not None and job.choice.source:
+            check_exists(job.choice.source)  # a typo must not cost the model in use
         self._unload()  # two models may not fit in memory
         launch, confirm = self._launch, partial(self._confirm, job)
         kind = launch.answer_options.get("drafter", "auto")

@@ -38,6 +38,10 @@ def local_path(source: str, revision: str | None = None) -> Path | None:
         if revision is not None:
             raise MTPError(f"{source} is a local path and has no revisions. Leave revision out.")
         return path
+    if page := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", source):
+        raise MTPError(f"{source} is a web address. Give its hub id, {page[1]}.")
+    if source.lower().endswith(".safetensors"):
+        raise MTPError(f"There is no file {source}. Check the path.")
     try:
         validate_repo_id(source)
     except hub_errors.HFValidationError:
@@ -46,6 +50,12 @@ def local_path(source: str, revision: str | None = None) -> Path | None:
             "Check the spelling."
         ) from None
     return None
+
+
+def check_exists(source: str) -> None:
+    """Raise unless it is a path or a repo. No weights are fetched."""
+    if not (local_path(source) or cached_snapshot(source)):
+        download(source, None, ["config.json"], quiet=True)
 
 
 def named_gguf(source: str) -> tuple[str, str] | None:

@@ -112,6 +112,27 @@ async def test_after_a_failed_load_the_picker_downloads_a_model(chatting, hub, m
         await user.see("in use")
 
 
+@asynchronous
+async def test_a_mistyped_model_leaves_the_one_in_use(chatting, hub):
+    async with chatting() as user:
+        await user.press("ctrl+l")
+        await user.see("6.0 GB  head")
+        await user.fill("SafeInput", "acme/missing")
+        await user.see("load by this name")
+        await user.press("enter")
+        await user.see("no such model")
+        assert user.app.worker.model is not None
+        await user.ask()
+        assert user.turn.model == user.app.worker.model.name
+
+
+@asynchronous
+async def test_ctrl_c_says_how_to_quit_in_plain_words(chatting):
+    async with chatting() as user:
+        await user.press("ctrl+c")
+        assert [toast.message for toast in user.app._notifications] == ["Press Ctrl+Q to quit."]
+
+
 def test_the_listing_knows_what_is_cached_and_what_has_a_head(hub, tmp_path):
     for repo in hub.repos:
         loader.load_model(repo)
