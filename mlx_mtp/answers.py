@@ -106,10 +106,11 @@ def start_answer(
     def on_finish() -> None:
         model.save_experience()
         if sequence.text.finish_reason == "length" and limit != max_tokens:
-            notify(
-                f"The answer was cut off: it filled the context of {len(tokens) + room:,} tokens. "
-                "Shorten the prompt."
-            )
+            cure = "Shorten the prompt."
+            if room > len(tokens):
+                cure = "If it loops, use a temperature above 0 or a repetition penalty."
+            size = len(tokens) + room
+            notify(f"The answer was cut off: it filled the context of {size:,} tokens. {cure}")
 
     chunk = prefill_step_size or model.plan.prompt_chunk(len(tokens), kv_bits)
     return Answer(trunk, sequence, reuse, chunk, prompt_progress_callback, on_finish)

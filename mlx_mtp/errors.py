@@ -28,4 +28,7 @@ def refuse_unknown(function: str, arguments: dict[str, object]) -> None:
     """Raise for keyword arguments, mlx-lm's or not, that `function` would otherwise ignore."""
     # Callers of mlx-lm routinely pass None for a feature that they are not using.
     if names := ", ".join(sorted(name for name, value in arguments.items() if value is not None)):
-        raise MTPError(f"mlx_mtp.{function} does not support {names}. Leave it out of the call.")
+        cure = "Leave it out of the call."
+        if {"temp", "temperature", "top_p", "top_k", "min_p", "seed"} & {*names.split(", ")}:
+            cure = "Sampling is set by sampler=make_sampler(temp=..., top_p=..., seed=...)."
+        raise MTPError(f"mlx_mtp.{function} does not support {names}. {cure}")

@@ -111,3 +111,20 @@ def test_a_model_from_mlx_lm_is_refused(dense_folder):
 
 def test_a_feature_of_mlx_lms_that_is_turned_off_is_no_error(dense):
     assert run(*dense, "hello", 2, draft_model=None, prompt_cache=None)[-1].finish_reason
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [
+        ({"path_or_hf_repo": "https://huggingface.co/acme/tiny/tree/main"}, "hub id, acme/tiny"),
+        ({"head": "missing.safetensors"}, "no file missing.safetensors"),
+    ],
+)
+def test_a_usual_slip_in_a_name_gets_its_own_cure(dense_folder, options, cure):
+    with pytest.raises(MTPError, match=cure):
+        load(**{"path_or_hf_repo": dense_folder, **options})
+
+
+def test_a_sampling_argument_points_to_the_sampler(dense):
+    with pytest.raises(MTPError, match="make_sampler"):
+        generate(*dense, "Hi", temp=0.5)

@@ -185,6 +185,7 @@ def _package() -> ModuleType:
         import gguf
     except ImportError:
         raise MTPError(
-            "Reading GGUF files needs the gguf package. Run `pip install 'mlx-mtp[gguf]'`."
+            "Reading GGUF files needs the gguf package. In the project's folder, use "
+            "`scripts/run`, or install '.[gguf]' with pip, pipx or uv tool."
         ) from None
     return gguf

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise MTPError(
             f"The server needs {', '.join(missing)}. In the project's folder, run "
-            "`scripts/run serve`, or `pip install '.[server]'`."
+            "`scripts/run serve`, or install '.[server]' with pip, pipx or uv tool."
         )
     from mlx_mtp.server.running import Server, listen
 

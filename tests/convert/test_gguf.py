@@ -117,4 +117,4 @@ def test_missing_part(convert, tmp_path):
 
 def test_without_the_extra(convert, whole, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert_clean_error(convert(whole), "pip install 'mlx-mtp[gguf]'")
+    assert_clean_error(convert(whole), "install '.[gguf]'")
