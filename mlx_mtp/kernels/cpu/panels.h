@@ -13,6 +13,10 @@
 namespace mtp {
 
 constexpr int kStripe = 2 * kLanes;
+// Their sums, two loads and a broadcast fill AVX2's sixteen registers. AVX-512 has twice as many.
+constexpr int kRowsAtOnce = kLanes == 16 ? 12 : 6;
+// Fewer leave room to unpack the matrix as it is read.
+constexpr int kRowsAsStored = kLanes == 16 ? 9 : 4;
 
 struct Rows {
   float* data;
@@ -81,8 +85,6 @@ Panel unpack(const Matrix matrix, float* to) {
 }
 
 inline void multiply_panel(Rows x, int count, Panel panel, Rows out, bool adds, Upcoming next) {
-  // Their sums, two loads and a broadcast fill AVX2's sixteen registers.
-  constexpr int kRowsAtOnce = 6;
   const int parts = ceil_div(count, kRowsAtOnce), share = ceil_div(next.bytes, parts);
   for (int part = 0; part < parts; ++part) {
     const int first = count * part / parts, end = count * (part + 1) / parts;
@@ -98,8 +100,11 @@ inline void multiply_panel(Rows x, int count, Panel panel, Rows out, bool adds, 
 template <class Matrix>
 void multiply(Rows x, int count, Matrix matrix, Rows out, bool adds, Upcoming next,
               float* scratch) {
-  if (count > 4) return multiply_panel(x, count, unpack(matrix, scratch), out, adds, next);
-  with_constant<4>(count, [&](auto rows) { multiply_rows<rows()>(x, matrix, out, adds, next); });
+  if (count > kRowsAsStored) {
+    return multiply_panel(x, count, unpack(matrix, scratch), out, adds, next);
+  }
+  with_constant<kRowsAsStored>(
+      count, [&](auto rows) { multiply_rows<rows()>(x, matrix, out, adds, next); });
 }
 
 }  // namespace mtp
