@@ -276,7 +276,7 @@ def main() -> None:
     add("--model", help="default: this machine's")
     add("--depth", type=int, default=2, help="fixed, so that both sides do the same work")
     add("--tokens", type=int, default=200, help="in each answer of the real model")
-    add("--runs", type=int, default=6, help="pairs of answers")
+    add("--runs", type=int, default=16, help="pairs of answers")
     add("--only", choices=("speed", "long-answer", "opening"))
     add("--inside", choices=("real", "scripted"), help=argparse.SUPPRESS)
     add("--folder", type=Path, help=argparse.SUPPRESS)

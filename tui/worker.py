@@ -56,6 +56,8 @@ class ModelWorker:
         self._thread = threading.Thread(target=self._serve, name="mlx-mtp model", daemon=True)
 
     def start(self) -> None:
+        # A round takes the interpreter several times, and by default each could wait 5 ms for it.
+        sys.setswitchinterval(0.0005)
         self._thread.start()
 
     def submit(self, job: Job) -> None:
