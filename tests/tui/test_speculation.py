@@ -28,7 +28,7 @@ async def test_an_oracle_that_keeps_two_of_three_is_shown_as_such(chatting, auth
             r"First token +[\d.]+ s",
             r"Context +\d+ / 4,096",
             r"Peak memory +[\d.]+ GB",
-            r"Drafter +mtp",
+            r"Drafter +scripted",
             r"Kernels +\w+, (not )?exact",
         ):
             assert re.search(row, user.screen), row
@@ -145,3 +145,12 @@ def test_now_forgets_old_rounds():
         trend.observe(rounds, drafted=2 * rounds, accepted=2 * min(rounds, 20), depth=2)
     assert trend.acceptance == [1] * 5 + [0] * 5
     assert (trend.acceptance_now, trend.depths) == (0, [2] * 10)
+
+
+@asynchronous
+async def test_the_panel_says_when_lookup_drafted_too(chatting):
+    async with chatting() as user:
+        await user.ask()
+        user.turn.figures = {**user.turn.figures, "drafter": "mtp+ngram"}
+        user.app.chat_screen.show_state()
+        await user.see("mtp+ngram")

@@ -106,11 +106,12 @@ class LivePanel(_Gauge):
         figures, model = self._reading.figures, self._reading.model
         used = figures.get("prompt_tokens", 0) + figures.get("generated_tokens", 0)
         limit = f" / {model.context_length:,}" if model and model.context_length < 10**9 else ""
+        loaded = (model.drafter or "none") if model else NOTHING
         exactness = {True: ", exact", False: ", not exact", None: ""}[figures.get("exact")]
         return [
             _row(canvas, "Context", f"{used:,}{limit}"),
             _row(canvas, "Peak memory", shown(figures.get("peak_memory_gb"), ".2f", " GB")),
-            _row(canvas, "Drafter", (model.drafter or "none") if model else NOTHING),
+            _row(canvas, "Drafter", figures.get("drafter") or loaded),
             _row(canvas, "Kernels", model.kernels + exactness if model else NOTHING),
         ]
 
