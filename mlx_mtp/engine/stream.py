@@ -1,6 +1,7 @@
 """Answers, from their prompts to their last tokens, one step at a time."""
 
 import copy
+import threading
 import time
 from collections import abc
 from dataclasses import dataclass, field
@@ -72,6 +73,7 @@ class Answer:
         self._report = on_progress or (lambda done, total: None)
         self._chunks: abc.Iterator[int] | None = None
         self._started = 0.0
+        self._thread: threading.Thread | None = None  # that first ran it
         self._is_closed = False
 
     @property
@@ -92,7 +94,7 @@ class Answer:
     def read_chunk(self) -> None:
         stats = self.stats
         if self._chunks is None:
-            self._started = time.perf_counter()
+            self._started, self._thread = time.perf_counter(), threading.current_thread()
             cuts = () if self._reuse is None else self._reuse.begin()
             self._chunks = prefill(self.trunk, self.sequence, self._prompt_chunk, cuts)
             stats.cached_tokens = self.sequence.cache.length
@@ -131,7 +133,9 @@ class Answer:
         """End it, and give its caches to the prefix cache. It is safe to call again."""
         was_open, self._is_closed = not self._is_closed, True
         if was_open and self._reuse is not None:
-            self._reuse.end(is_sound=self._chunks is not None and not self.is_mid_pass)
+            # The garbage collector may end it on a thread that cannot evaluate its arrays.
+            is_own_thread = self._thread is threading.current_thread()
+            self._reuse.end(is_sound=is_own_thread and not self.is_mid_pass)
 
 
 def advance(answers: abc.Sequence[Answer]) -> list[list[Response]]:

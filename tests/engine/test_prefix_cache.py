@@ -327,6 +327,17 @@ def test_a_file_can_be_loaded_on_one_thread_and_used_on_another(dense, tmp_path)
         other.submit(mx.clear_streams).result()
 
 
+def test_an_abandoned_answer_can_be_collected_on_another_thread(dense):
+    prompt, cache = list(range(10, 40)), PromptCache(dense[0])
+    options = {"depth": 2, "logits_processors": [never_ending(dense[1])]}
+    responses = stream_generate(*dense, prompt, 12, prompt_cache=cache, **options)
+    next(responses)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(responses.close).result()
+        other.submit(mx.clear_streams).result()
+    assert_same_as_cold(dense[0], ask(dense, prompt, cache), ask(dense, prompt, None))
+
+
 def test_room_is_made_before_a_prefix_is_copied(llama, monkeypatch):
     cache, held = PromptCache(llama[0]), []
     for first in (1, 2, 3):
