@@ -49,7 +49,8 @@ class Curriculum:
             self._gather(last)
             lengths = [len(example.hidden) for example in self.training()]
             if not lengths:
-                self.workspace.drop_examples()
+                if self.count == len(self._stored):  # or an earlier run's data would go too
+                    self.workspace.drop_examples()
                 raise MTPError(
                     "There is too little data to train on and hold some out. Add more text."
                 )

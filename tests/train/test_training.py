@@ -306,3 +306,10 @@ def test_a_run_with_too_little_data_does_not_block_the_next(train, tmp_path):
     (short := tmp_path / "short.txt").write_text("Too short.")
     assert_clean_error(train("head.safetensors", "--data", short), "too little data")
     assert train("head.safetensors", *BRIEF, "--epochs", 1).status == 0
+
+
+def test_asking_for_too_few_tokens_keeps_the_stored_data(train, tmp_path):
+    assert train("head.safetensors", *BRIEF, "--epochs", 1).status == 0
+    shards = list((tmp_path / "head.safetensors.work").glob("data-*"))
+    assert_clean_error(train("head.safetensors", "--tokens", 5), "too little data")
+    assert shards and all(shard.exists() for shard in shards)
