@@ -38,7 +38,8 @@ class Preparer:
         self._flag_options = dict(settings.template_options)
         self._flag_budget = settings.thinking_budget
         effort = self._flag_options.get("reasoning_effort")
-        if effort in _EFFORTS and not self._template_reads("reasoning_effort"):
+        becomes_budget = tokenizer.has_thinking and not self._template_reads("reasoning_effort")
+        if effort in _EFFORTS and becomes_budget:
             del self._flag_options["reasoning_effort"]
             if self._flag_budget is None:
                 self._flag_budget = _THINKING_BUDGETS.get(effort)

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from mlx_mtp import load, make_sampler
+from mlx_mtp.server.preparing import Preparer
+from mlx_mtp.server.request import Request
+from mlx_mtp.server.settings import Settings
 from tests import tiny
 from tests.scripted import never_ending, run, text_of
 from tests.server.serving import (
@@ -279,3 +282,9 @@ def test_flags_stand_in_for_what_a_request_leaves_out_or_must_not_say(folder, se
         assert own.options["thinking_budget"] == 8192
         for limit in (None, -1):
             assert own.complete("Hi", limit, stop=5)["usage"]["completion_tokens"] == 20
+
+
+def test_an_effort_flag_is_reported_on_a_model_that_cannot_think(smollm, notices):
+    settings = Settings(template_options={"reasoning_effort": "low"})
+    Preparer(*smollm, settings).encode(Request(messages=HELLO))
+    assert "never reads 'reasoning_effort'" in notices()
